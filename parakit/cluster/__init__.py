@@ -1,0 +1,1 @@
+"""Runs ranks from a notebook or a script."""

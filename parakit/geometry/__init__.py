@@ -1,0 +1,1 @@
+"""Meshes, boxes, layouts and their overlaps: plain values that need no torch."""

@@ -1,0 +1,1 @@
+"""Save plans, load plans and memory per rank, computed without processes."""

@@ -1,0 +1,1 @@
+"""Applies a sharding plan to a model."""

@@ -1,0 +1,1 @@
+"""Layouts to and from live tensors, and walks over nested values."""

@@ -1,0 +1,1 @@
+"""One scene per subject, drawn as text, a figure or a widget."""

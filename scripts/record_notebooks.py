@@ -1,0 +1,35 @@
+"""Runs notebooks (all, by default) and stores their outputs, for GitHub to show and nbval to compare."""
+
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).resolve().parent.parent / "notebooks"
+METADATA = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python"},
+}
+
+
+def record(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    # GitHub refuses some notebooks with stored widget state; each widget also leaves a picture.
+    NotebookClient(
+        notebook,
+        kernel_name="python3",
+        timeout=1200,
+        record_timing=False,
+        store_widget_state=False,
+        coalesce_streams=True,
+        resources={"metadata": {"path": str(path.parent)}},
+    ).execute()
+    notebook.metadata = nbformat.from_dict(METADATA)
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    for path in [Path(argument) for argument in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb")):
+        print(f"recording {path.name}", flush=True)
+        record(path)

@@ -129,6 +129,11 @@ class Layout:
         used = {axis for axes in self._dims for axis in axes}
         return tuple(axis for axis in self._mesh.axis_names if self.is_regular and axis not in used)
 
+    @property
+    def min_ndim(self) -> int:
+        """The fewest dims that a tensor with this layout can have."""
+        return len(self._reach or self._dims)
+
     def check(self, shape: Sequence[int]) -> None:
         """Raises a ShardingError unless this layout can describe a tensor of this shape."""
         if len(self._dims) > len(shape):

@@ -1,0 +1,143 @@
+"""From a Mesh to process groups and DeviceMeshes."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from parakit.errors import ShardingError
+from parakit.geometry.mesh import Axes, Mesh
+from parakit.geometry.text import format_count, format_ranks
+from parakit.tensors.compat import meshes
+
+Value = TypeVar("Value")
+
+
+class _WorldCache:
+    """What was made in the current default process group. A new default group starts afresh."""
+
+    def __init__(self) -> None:
+        self._world: weakref.ref[Any] | None = None
+        self._entries: dict[Any, Any] = {}
+
+    def entries(self) -> dict[Any, Any]:
+        if not dist.is_initialized():
+            raise ShardingError(
+                "There is no process group. Run this on the ranks of a pk.Cluster (in a %%ranks cell), "
+                "or under torchrun after torch.distributed.init_process_group()."
+            )
+        world = dist.group.WORLD
+        if self._world is None or self._world() is not world:
+            if self._world is not None:
+                meshes.forget_meshes()
+            self._world, self._entries = weakref.ref(world), {}
+        return self._entries
+
+
+_CACHE = _WorldCache()
+
+
+def current_rank() -> int:
+    """This process's rank: 0 without a process group."""
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def current_world_size() -> int:
+    """The number of ranks: 1 without a process group."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def default_device() -> torch.device:
+    """The current CUDA device if the default group uses NCCL, else the CPU."""
+    if dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def check_fits(mesh: Mesh) -> None:
+    """Raises a ShardingError unless every rank of the mesh exists. It does not communicate."""
+    _CACHE.entries()
+    world_size = dist.get_world_size()
+    if mesh.world_size > world_size:
+        raise ShardingError(
+            f"{mesh} needs {format_ranks(mesh.ranks)}, but the world has {format_count(world_size, 'rank')}. "
+            f"Start {format_count(mesh.world_size, 'rank')}, or use a smaller mesh."
+        )
+
+
+def group_of(ranks: Iterable[int]) -> dist.ProcessGroup:
+    """The process group of these ranks, in this order. Its members, and only they, make it on first use."""
+    cache, order = _CACHE.entries(), tuple(ranks)
+    if order == tuple(range(dist.get_world_size())):
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+    if order not in cache:
+        if dist.get_rank() not in order:
+            raise ShardingError(f"Rank {dist.get_rank()} cannot join a group of {format_ranks(order)}.")
+        cache[order] = meshes.new_group(order, default_device())
+    return cache[order]
+
+
+def process_group(mesh: Mesh, axes: Axes) -> dist.ProcessGroup:
+    """This rank's group along one axis of a mesh, or along several from outer to inner."""
+    check_fits(mesh)
+    names = mesh.resolve(axes)
+    cache, key = _CACHE.entries(), (mesh, names)
+    if key not in cache:
+        rank = dist.get_rank()
+        mesh.coordinate(rank)  # Raises for a rank outside the mesh.
+        cache[key] = group_of(next(ranks for ranks in mesh.groups(names) if rank in ranks))
+    return cache[key]
+
+
+def device_mesh(mesh: Mesh, axes: Axes = None, *, device_type: str | None = None) -> DeviceMesh:
+    """The DeviceMesh of a mesh, or this rank's slice of it along `axes`. Right for any rank order.
+
+    A rank outside the mesh gets the whole mesh, in which it has no coordinate.
+    """
+    check_fits(mesh)
+    is_member = dist.get_rank() in mesh
+    names = (mesh.resolve(axes) if is_member else ()) or mesh.axis_names
+    device_type = device_type or default_device().type
+    cache, key = _CACHE.entries(), (mesh, names, device_type)
+    if key not in cache:
+        if names == mesh.axis_names:
+            groups = [process_group(mesh, axis) for axis in names if is_member]
+            cache[key] = meshes.assemble_mesh(mesh, groups, device_type)
+        else:
+            root = device_mesh(mesh, device_type=device_type)
+            cache[key] = meshes.join_meshes([root[axis] for axis in names])
+    return cache[key]
+
+
+def gather_values(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+    """A small picklable value from each rank of a group, in the group's order."""
+    size = dist.get_world_size(group)
+    if size == 1:
+        return [value]
+    device = default_device()
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(device)
+    counts = torch.empty(size, dtype=torch.int64, device=device)
+    dist.all_to_all_single(counts, torch.full_like(counts, len(data)), group=group)
+    lengths = counts.tolist()
+    received = data.new_empty(sum(lengths))
+    dist.all_to_all_single(received, data.repeat(size), lengths, [len(data)] * size, group=group)
+    return [pickle.loads(part.numpy().tobytes()) for part in received.cpu().split(lengths)]
+
+
+def require_same(what: str, value: object, group: dist.ProcessGroup | None = None) -> None:
+    """Raises a ShardingError on every rank of a group unless they all pass equal values."""
+    values = gather_values(value, group)
+    ranks = dist.get_process_group_ranks(group)
+    for rank, other in zip(ranks, values, strict=True):
+        if other != values[0]:
+            raise ShardingError(
+                f"The ranks disagree on {what}: rank {ranks[0]} has {values[0]}, but rank {rank} has "
+                f"{other}. Make the same call on every rank."
+            )

@@ -1,0 +1,152 @@
+"""A tensor's boxes, and the overlaps of two sets of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.colors import to_rgba_array
+
+from parakit.geometry.box_array import BoxArray
+from parakit.geometry.mesh import Ints
+from parakit.geometry.text import format_bytes
+from parakit.views.figures.plane import Plane
+from parakit.views.figures.sheet import Area, Sheet, spaced, text_width
+from parakit.views.palette import INK, MUTED, PANEL, PAPER, RULE, rank_colour
+from parakit.views.scene import Scene, Side, name_ranks, name_shape
+
+_TICK_SIZE = 6.5
+_MOST_CARDS = 4
+_MOST_GRID_LINES = 32
+
+
+def gutter_for(plane: Plane) -> float:
+    """The room that the row numbers need."""
+    return text_width(f"{plane.shape[plane.dims[0]]:,}", _TICK_SIZE) + 7 if plane.dims else 0
+
+
+def draw_side(sheet: Sheet, area: Area, side: Side, plane: Plane, lit: BoxArray | None) -> None:
+    """Draws the boxes in their ranks' colours. With `lit`, all but those parts are faded."""
+    if not side.spec.numel:
+        sheet.rectangles([area], PAPER, edge=MUTED, linewidths=0.8, linestyles="--")
+        sheet.text(*area.centre, "no elements", colour=MUTED, align="center")
+        return
+    shards, shown = side.shards, plane.visible(side.shards.boxes)
+    places = plane.place(shards.boxes.take(shown), area)
+    cards, colours, fronts = [], [], []
+    for index, place in zip(shown.tolist(), places, strict=True):
+        # Replicas lie behind each other like a deck of cards.
+        holders = shards.holders(index)[:_MOST_CARDS]
+        step = min(4, min(place[2:]) / 12)
+        size = place[2:] - step * (len(holders) - 1)
+        cards += [(*(place[:2] + step * depth), *size) for depth in reversed(range(len(holders)))]
+        colours += map(rank_colour, holders[::-1].tolist())
+        fronts.append(Area(*cards[-1]))
+    sheet.rectangles([area], PANEL)
+    sheet.rectangles(cards, colours, edge=PAPER, linewidths=1)
+    if side.is_partial:
+        sheet.rectangles(fronts, "none", edge=PAPER, hatch="///", linewidths=0)
+    _element_grid(sheet, area, plane)
+    if lit is not None:
+        _light_up(sheet, area, plane, lit)
+    for index, front in zip(shown.tolist(), fronts, strict=True):
+        names = _names(shards.holders(index), "Σ " * side.is_partial)
+        _label(sheet, front, names, name_shape(shards.boxes[index].sizes))
+    _ticks(sheet, area, plane, shards.boxes.take(shown))
+
+
+def draw_overlaps(sheet: Sheet, area: Area, scene: Scene, plane: Plane, lit: BoxArray | None) -> None:
+    """Draws each piece in its writer's colour with a tab in its reader's, inside the shards' outlines."""
+    transfer, (saved, target) = scene.transfer, scene.sides
+    assert transfer is not None
+    shown = plane.visible(transfer.pieces)
+    places = plane.place(transfer.pieces.take(shown), area)
+    writers = saved.shards.ranks[transfer.chunk_of[shown]].tolist()
+    readers = [target.shards.holders(shard) for shard in transfer.shard_of[shown]]
+    sheet.rectangles(places, list(map(rank_colour, writers)), edge=PAPER, linewidths=0.8)
+    tabs = places.copy()
+    tabs[:, 2] = np.minimum(places[:, 2] / 6, 8)
+    tabs[:, 0] += places[:, 2] - tabs[:, 2]
+    sheet.rectangles(tabs, [rank_colour(int(ranks[0])) for ranks in readers], edge=PAPER, linewidths=0.8)
+    if lit is not None:
+        _light_up(sheet, area, plane, lit)
+    outlines = target.shards.boxes.take(plane.visible(target.shards.boxes))
+    sheet.rectangles(plane.place(outlines, area), "none", edge=INK, linewidths=1)
+    places[:, 2] -= tabs[:, 2]
+    for piece, place, writer, ranks in zip(shown, places, writers, readers, strict=True):
+        names = [f"{writer} → {name}" for name in _names(ranks, "")[1:]] + [f"{writer}→{ranks[0]}"][
+            : len(ranks) == 1
+        ]
+        _label(sheet, Area(*place), names, format_bytes(transfer.bytes_needed[piece]))
+    _ticks(sheet, area, plane, transfer.pieces.take(shown))
+
+
+def _names(ranks: Ints, prefix: str) -> list[str]:
+    """Ways to name the ranks, from the longest."""
+    listed = name_ranks(ranks)
+    names = (
+        [listed, listed.partition(" ")[2]]
+        if listed.startswith("rank")
+        else [f"rank {ranks[0]} and {len(ranks) - 1:,} more"]
+    )
+    if len(ranks) > 1:
+        names.append(f"{ranks[0]} +{len(ranks) - 1}")
+    return [prefix + name for name in names]
+
+
+def _label(sheet: Sheet, area: Area, names: Sequence[str], note: str) -> None:
+    (x, y), room = area.centre, area.width - 3
+    choices = ((name, size) for size in (8, 6.5, 5.5) for name in names if size + 0.5 <= area.height)
+    for name, size in choices:
+        if text_width(name, size, True) <= room:
+            two_lines = area.height >= 25 and text_width(note, 6.5) <= room
+            sheet.text(x, y - 5 * two_lines, name, size=size, bold=True, align="center")
+            if two_lines:
+                sheet.text(x, y + 5.5, note, size=6.5, align="center")
+            return
+
+
+def _light_up(sheet: Sheet, area: Area, plane: Plane, lit: BoxArray) -> None:
+    places = plane.place(lit.take(plane.visible(lit)), area)
+    xs = np.unique([area.left, area.right, *places[:, 0], *(places[:, 0] + places[:, 2])])
+    ys = np.unique([area.top, area.bottom, *places[:, 1], *(places[:, 1] + places[:, 3])])
+    cells = [
+        Area(x, y, w, h)
+        for x, w in zip(xs, np.diff(xs), strict=False)
+        for y, h in zip(ys, np.diff(ys), strict=False)
+    ]
+    corners, ends = places[:, :2], places[:, :2] + places[:, 2:]
+    dark = [cell for cell in cells if not ((corners < cell.centre) & (ends > cell.centre)).all(axis=1).any()]
+    sheet.rectangles(dark, to_rgba_array(PAPER, 0.68))
+    sheet.rectangles(places, "none", edge=INK, linewidths=1)
+
+
+def _element_grid(sheet: Sheet, area: Area, plane: Plane) -> None:
+    counts = [plane.window.sizes[dim] for dim in plane.dims] + [1, 1]
+    if max(counts) <= _MOST_GRID_LINES:
+        ys = np.linspace(area.top, area.bottom, counts[0] + 1)[1:-1]
+        xs = np.linspace(area.left, area.right, counts[1] + 1)[1:-1]
+        ends = [(area.left, y, area.right, y) for y in ys] + [(x, area.top, x, area.bottom) for x in xs]
+        sheet.lines(ends, to_rgba_array(PAPER, 0.3), 0.5)
+
+
+def _ticks(sheet: Sheet, area: Area, plane: Plane, boxes: BoxArray) -> None:
+    style = {"size": _TICK_SIZE, "colour": MUTED}
+    for dim, down in zip(plane.dims, (True, False), strict=False):
+        start, size = plane.window.offsets[dim], plane.window.sizes[dim]
+        edges = np.unique(np.clip([*boxes.offsets[:, dim], start, start + size], start, start + size))
+        texts = [f"{edge:,}" for edge in edges]
+        if down:
+            ys = area.top + (edges - start) / size * area.height
+            kept = spaced(ys.tolist(), [_TICK_SIZE + 2.5] * len(ys))
+            sheet.lines(((area.left - 3, ys[i], area.left, ys[i]) for i in kept), RULE)
+            for i in kept:
+                sheet.text(area.left - 5, ys[i], texts[i], align="right", **style)
+        else:
+            xs = area.left + (edges - start) / size * area.width
+            widths = np.array([text_width(text, _TICK_SIZE) for text in texts])
+            centres = np.clip(xs, area.left + widths / 2, area.right - widths / 2)
+            kept = spaced(centres.tolist(), (widths + 6).tolist())
+            sheet.lines(((xs[i], area.bottom, xs[i], area.bottom + 3) for i in kept), RULE)
+            for i in kept:
+                sheet.text(centres[i], area.bottom + 9, texts[i], align="center", **style)

@@ -1,0 +1,88 @@
+"""Turns whatever a user passes to `show` or `explore` into specs or a plan."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from parakit.errors import ShardingError
+from parakit.geometry.layout import Layout
+from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.planning.chunks import Source
+from parakit.planning.load_plan import LoadPlan
+
+Subject = ModelSpecs | Source | LoadPlan
+
+
+def resolve(subject: object, plan: Any = None) -> Subject:
+    """Many tensors as specs, a save plan, an opened checkpoint or a load plan. It never communicates."""
+    if plan is not None:
+        if not hasattr(plan, "specs"):
+            raise ShardingError(
+                f"The second argument is a model's ShardingPlan, not a {type(plan).__name__}. Give a "
+                "Layout its shape with shape=, and make a load plan with pk.plan_load(source, target)."
+            )
+        if not _is_module(subject):
+            raise ShardingError(f"A ShardingPlan goes with an nn.Module, not a {type(subject).__name__}.")
+        return plan.specs(subject)
+    if isinstance(subject, Source | LoadPlan):
+        return subject
+    if isinstance(subject, str | os.PathLike):
+        from parakit.checkpoint.opening import open_checkpoint
+
+        return open_checkpoint(subject)
+    if isinstance(subject, TensorSpec) or is_tensor(subject):
+        return ModelSpecs({"tensor": single_spec(subject)})
+    if _is_module(subject) or (isinstance(subject, Mapping) and _holds_live_values(subject)):
+        from parakit.tensors.describe import specs_of
+
+        return specs_of(subject)
+    if isinstance(subject, Mapping):
+        return ModelSpecs.flatten(subject)
+    if hasattr(subject, "specs") and hasattr(subject, "mesh"):
+        raise ShardingError(
+            f"A {type(subject).__name__} needs its model: pass the model first, then the plan."
+        )
+    raise ShardingError(
+        f"Cannot draw a {type(subject).__name__}. Pass a load plan, a save plan, a checkpoint or its path, "
+        "a mapping of TensorSpecs, a tensor, or a model with its ShardingPlan; for a model on the ranks, "
+        'cluster.specs("model"). pk.show also draws a Mesh, a Layout, a dry run and a record of collectives.'
+    )
+
+
+def single_spec(subject: Any, shape: Sequence[int] | None = None) -> TensorSpec:
+    """The spec of a spec or a live tensor. A layout gets `shape`, or one that it divides evenly."""
+    if isinstance(subject, TensorSpec):
+        return subject
+    if isinstance(subject, Layout):
+        return TensorSpec(_example_shape(subject) if shape is None else shape, "uint8", subject)
+    from parakit.tensors.describe import spec_of
+
+    return spec_of(subject)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def _holds_live_values(nested: Mapping[Any, object]) -> bool:
+    return any(
+        is_tensor(value) or _is_module(value) or (isinstance(value, Mapping) and _holds_live_values(value))
+        for value in nested.values()
+    )
+
+
+def _example_shape(layout: Layout) -> tuple[int, ...]:
+    if not layout.is_regular:
+        anything = (2**62,) * layout.min_ndim
+        return tuple(layout.shards(anything).boxes.ends.max(axis=0, initial=0).tolist())
+    pieces = [layout.mesh.axis_size(axes) for axes in layout.dims] + [1] * (2 - len(layout.dims))
+    return tuple(count * -(-8 // count) for count in pieces)

@@ -1,0 +1,178 @@
+"""Loads a checkpoint on all ranks: match, agree, read, apply."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from parakit.checkpoint.background import Background
+from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.demands import Demands, materialise
+from parakit.checkpoint.fetching import Fetch, check_files, fetch
+from parakit.checkpoint.lookup import dotted_prefixes
+from parakit.checkpoint.memory import Sinks
+from parakit.checkpoint.opening import open_checkpoint
+from parakit.checkpoint.peers import GroupPeers
+from parakit.checkpoint.progress import Progress
+from parakit.checkpoint.renaming import Rename, rename_tree
+from parakit.checkpoint.restoring import Restoration, unexpected
+from parakit.checkpoint.storage import PathLike
+from parakit.errors import CheckpointError
+from parakit.geometry.text import format_count, format_ranks
+from parakit.planning.load_plan import LoadPlan, plan_load
+from parakit.planning.matching import Problem
+from parakit.tensors.describe import local_pieces
+from parakit.tensors.groups import current_rank
+
+UNCHANGED = "The state was not changed."
+PARTLY_OVERWRITTEN = "The state is now partly overwritten: load a whole checkpoint before you use it."
+
+
+def load(
+    path: PathLike | Checkpoint,
+    state: Any = None,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    rename: Rename | None = None,
+    allow_pickle: bool = False,
+    progress: bool | None = None,
+) -> Any:
+    """Fills `state` in place from a checkpoint, whatever mesh saved it, and returns it. Every rank calls it.
+
+    The top-level keys of `state` choose what is loaded; it may also be a bare module. Below them, modules,
+    optimizers and containers that hold tensors must match, and any other value is replaced. Whatever does
+    not fit is listed in one error before anything is changed; with `strict=False` it is a warning, and the
+    rest is loaded. `cast` allows a dtype that loses precision. `rename` maps saved prefixes to new ones
+    (None drops), or is a function of the saved dotted name.
+
+    Without a state, this process alone gets everything, with whole tensors on the CPU.
+
+    >>> pk.save("ckpt", {"model": torch.nn.Linear(3, 2), "step": 7})
+    >>> pk.load("ckpt", {"model": torch.nn.Linear(3, 2), "step": 0})["step"]
+    7
+    >>> pk.load("ckpt")["model"]["weight"].shape
+    torch.Size([2, 3])
+    """
+    job = _Load(path, cast=cast, rename=rename, allow_pickle=allow_pickle, progress=progress)
+    if state is None:
+        return job.everything()
+    peers = GroupPeers()
+    problems = _all_problems(
+        peers, job, peers.share(partial(job.match, state, strict), consequence=UNCHANGED)
+    )
+    if problems:
+        listing = f"{job.path} does not fit the state ({format_count(len(problems), 'problem')}):\n  "
+        listing += "\n  ".join(problems)
+        if strict:
+            raise CheckpointError(
+                f"{listing}\n{UNCHANGED} rename= changes saved names, and strict=False loads what fits."
+            )
+        warnings.warn(f"{listing}\nThese are left as they were, and the rest is loaded.", stacklevel=2)
+    peers.share(job.read, consequence=PARTLY_OVERWRITTEN)
+    peers.share(job.apply, consequence=PARTLY_OVERWRITTEN)
+    return state
+
+
+class _Load:
+    """One load, on one rank."""
+
+    def __init__(
+        self,
+        path: PathLike | Checkpoint,
+        *,
+        cast: bool,
+        rename: Rename | None,
+        allow_pickle: bool,
+        progress: bool | None,
+    ) -> None:
+        self.path, self._cast, self._rename = path, cast, rename
+        self._allow_pickle, self._progress = allow_pickle, progress
+        self._sinks = Sinks()
+
+    def everything(self) -> Any:
+        tree, _ = self._open(all_ranks=True)
+        result = self._demands.build(tree, None, "")
+        plan = self._plan()
+        plan.check()
+        if self._demands.problems:
+            raise CheckpointError(f"Cannot load {self.path}: {self._demands.problems[0]}.")
+        self._locate(plan)
+        self.read()
+        return result
+
+    def match(self, state: Any, strict: bool) -> tuple[str, list[Problem], list[str]]:
+        """Finds out all that can go wrong without touching the state."""
+        tree, origins = self._open(all_ranks=False)
+        self.restoration = Restoration(state, tree, self._demands, origins)
+        plan = self._plan()
+        by_name = self._demands.by_name
+        problems = self._demands.problems + [p._replace(name=by_name[p.name].path) for p in plan.problems]
+        self._unfilled = {problem.name for problem in plan.problems}
+        if not (problems and strict):
+            self._demands.check_ties()
+            self._locate(plan)
+        return self._checkpoint.identity, problems, self.restoration.unexpected
+
+    def read(self) -> None:
+        total = sum(stop - start for item in self._fetches for start, stop in item.ranges)
+        with Progress("Loading", total, self._progress if current_rank() == 0 else False) as bar, self._sinks:
+            fetch(self._checkpoint, self._fetches, bar)
+
+    def apply(self) -> None:
+        self._fetches = []
+        filled = [d for name, d in self._demands.by_name.items() if name not in self._unfilled]
+        torch.autograd.graph.increment_version([demand.tensor for demand in filled])
+        for demand in filled:
+            materialise(demand)
+        for action in self.restoration.actions:
+            action()
+
+    def _open(self, *, all_ranks: bool) -> tuple[dict[Any, Any], dict[str, str]]:
+        Background.wait()
+        self._checkpoint = checkpoint = open_checkpoint(self.path)
+        self.path = checkpoint.path
+        self._demands = Demands(
+            checkpoint, cast=self._cast, allow_pickle=self._allow_pickle, all_ranks=all_ranks
+        )
+        return (checkpoint.tree, {}) if self._rename is None else rename_tree(checkpoint.tree, self._rename)
+
+    def _plan(self) -> LoadPlan:
+        specs = {name: demand.spec for name, demand in self._demands.by_name.items()}
+        return plan_load(self._checkpoint, specs, cast=self._cast, keys=())
+
+    def _locate(self, plan: LoadPlan) -> None:
+        self._fetches = []
+        name, sinks = None, {}
+        for read in plan.reads(current_rank()):
+            if read.name != name:
+                name, dtype = read.name, self._checkpoint.tensors[read.name].dtype
+                pieces = local_pieces(self._demands.by_name[name].tensor)
+                sinks = {box: self._sinks.into(local, dtype) for box, local in pieces}
+            self._fetches.append(Fetch.of(plan, read, sinks[read.target]))
+        check_files(self._checkpoint, self._fetches)
+
+
+def _all_problems(peers: GroupPeers, job: _Load, reports: list[tuple[Any, list[int]]]) -> list[str]:
+    """The same list on every rank. An entry is unexpected only if no rank has a place for it."""
+    if len({identity for (identity, _, _), _ in reports}) > 1:
+        raise CheckpointError(
+            "The ranks opened different checkpoints. Give every rank the same path, and do not overwrite a "
+            f"checkpoint while it is being loaded. {UNCHANGED}"
+        )
+    ranks_by_problem: dict[Problem, list[int]] = defaultdict(list)
+    for (_, problems, _), ranks in reports:
+        for problem in dict.fromkeys(Problem(*fields) for fields in problems):
+            ranks_by_problem[problem] += ranks
+    spare = list(dict.fromkeys(name for (_, _, names), _ in reports for name in names))
+    if spare and len(reports) > 1:
+        claimed = {name for names, _ in peers.share(lambda: job.restoration.claimed) for name in names}
+        spare = [name for name in spare if name not in claimed and claimed.isdisjoint(dotted_prefixes(name))]
+    return [
+        f"{problem}" if len(ranks) == peers.world_size else f"{problem} (on {format_ranks(ranks)})"
+        for problem, ranks in ranks_by_problem.items()
+    ] + [str(unexpected(name)) for name in spare]

@@ -21,6 +21,7 @@ from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.tensors.compat import meshes
 from parakit.tensors.compat.dtensor import is_sharded_tensor, local_tensor
+from parakit.tensors.compat.fsdp import WRAPPER_NAMES
 from parakit.tensors.groups import current_rank, current_world_size
 from parakit.tensors.placements import regular_layout, strided_boxes
 
@@ -89,37 +90,40 @@ def specs_of(state: Any) -> ModelSpecs:
             f"Expected a model or a dict, not a {type(state).__name__}. For one tensor, use pk.spec_of."
         )
     found = list(_walk(state, "", {}))
-    on_meshes = [spec_of(tensor).layout.mesh for _, tensor, _ in found if isinstance(tensor, DTensor)]
-    world = Mesh(world=current_world_size())
-    mesh = max(on_meshes, key=lambda mesh: mesh.size, default=world)
-    if mesh.size < world.size:
-        mesh = world
+    # A plain tensor is replicated on the mesh of its module's plan, or else on one that spans the world.
+    seen = [spec_of(tensor).layout.mesh for _, tensor, _ in found if isinstance(tensor, DTensor)]
+    size = current_world_size()
+    world = next((mesh for mesh in seen if mesh.size == size), Mesh(world=size))
     specs: dict[str, TensorSpec] = {}
     first_names: dict[int, str] = {}
-    for name, tensor, _ in found:
+    for name, tensor, owner in found:
         if name in specs:
             raise ShardingError(f"Two tensors have the dotted name {name!r}. Rename one.")
+        mesh = world if owner is None else vars(owner).get("_parakit_mesh", world)
         is_plain = not is_distributed(tensor)
         specs[name] = TensorSpec(tensor.shape, tensor.dtype, Layout(mesh)) if is_plain else spec_of(tensor)
         first_names.setdefault(id(tensor), name)
     return ModelSpecs(
         specs,
         ties={name: first_names[id(t)] for name, t, _ in found if first_names[id(t)] != name},
-        buffers=[name for name, t, in_module in found if in_module and not isinstance(t, nn.Parameter)],
+        buffers=[name for name, t, owner in found if owner is not None and not isinstance(t, nn.Parameter)],
         frozen=[name for name, t, _ in found if isinstance(t, nn.Parameter) and not t.requires_grad],
     )
 
 
-def _walk(value: Any, name: str, names: dict[int, str]) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """(dotted name, tensor, whether it is a module's) for each tensor."""
+def _walk(
+    value: Any, name: str, names: dict[int, str]
+) -> Iterator[tuple[str, torch.Tensor, nn.Module | None]]:
+    """(dotted name, tensor, the module that holds it) for each tensor."""
     prefix = f"{name}." if name else ""
     if isinstance(value, torch.Tensor):
-        yield name, value, False
+        yield name, value, None
     elif isinstance(value, nn.Module):
         for key, entry in value.state_dict(keep_vars=True).items():
             if isinstance(entry, torch.Tensor):
-                names.setdefault(id(entry), key)
-                yield prefix + key, entry, True
+                plain_key, owner = _follow(value, key)
+                names.setdefault(id(entry), plain_key)
+                yield prefix + plain_key, entry, owner
     elif isinstance(value, torch.optim.Optimizer):
         params = [param for group in value.param_groups for param in group["params"]]
         state = {names.get(id(param), index): value.state.get(param) for index, param in enumerate(params)}
@@ -129,6 +133,17 @@ def _walk(value: Any, name: str, names: dict[int, str]) -> Iterator[tuple[str, t
         # Optimizer state is named after its parameter, so the modules come first.
         for key, entry in sorted(items, key=lambda item: isinstance(item[1], torch.optim.Optimizer)):
             yield from _walk(entry, f"{prefix}{key}", names)
+
+
+def _follow(module: nn.Module, key: str) -> tuple[str, nn.Module]:
+    """A state dict's key without the parts that wrappers add, and the last module on its path."""
+    kept = []
+    for part in key.split("."):
+        if part not in WRAPPER_NAMES and not isinstance(module, nn.parallel.DistributedDataParallel):
+            kept.append(part)
+        child = getattr(module, part, None)
+        module = child if isinstance(child, nn.Module) else module
+    return ".".join(kept), module
 
 
 @dataclass(frozen=True)

@@ -71,17 +71,21 @@ def check_fits(mesh: Mesh) -> None:
         )
 
 
-def group_of(ranks: Iterable[int]) -> dist.ProcessGroup:
-    """The process group of these ranks, in this order. Its members, and only they, make it on first use."""
+def group_of(ranks: Iterable[int], axes: tuple[str, ...] = ()) -> dist.ProcessGroup:
+    """The process group of these ranks, in this order. Its members, and only they, make it on first use.
+
+    Traces and errors name the group after `axes`.
+    """
     cache, order = _CACHE.entries(), tuple(ranks)
-    if order == tuple(range(dist.get_world_size())):
+    label = f"mesh_{'_'.join(axes)}" if axes else None
+    if label is None and order == tuple(range(dist.get_world_size())):
         assert dist.group.WORLD is not None
         return dist.group.WORLD
-    if order not in cache:
+    if (order, label) not in cache:
         if dist.get_rank() not in order:
             raise ShardingError(f"Rank {dist.get_rank()} cannot join a group of {format_ranks(order)}.")
-        cache[order] = meshes.new_group(order, default_device())
-    return cache[order]
+        cache[order, label] = meshes.new_group(order, label, default_device())
+    return cache[order, label]
 
 
 def process_group(mesh: Mesh, axes: Axes) -> dist.ProcessGroup:
@@ -92,7 +96,7 @@ def process_group(mesh: Mesh, axes: Axes) -> dist.ProcessGroup:
     if key not in cache:
         rank = dist.get_rank()
         mesh.coordinate(rank)  # Raises for a rank outside the mesh.
-        cache[key] = group_of(next(ranks for ranks in mesh.groups(names) if rank in ranks))
+        cache[key] = group_of(next(ranks for ranks in mesh.groups(names) if rank in ranks), names)
     return cache[key]
 
 

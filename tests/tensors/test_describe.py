@@ -128,6 +128,7 @@ def test_specs_of_knows_ties_buffers_frozen_parameters_and_optimizer_state():
     model(torch.ones(2, 3)).sum().backward()
     optimizer.step()
     assert list(pk.specs_of(model)) == list(model.state_dict())
+    assert pk.specs_of(torch.compile(model, backend="eager")) == pk.specs_of(model)
     specs = pk.specs_of({"optim": optimizer, "model": model, "extra": [1, torch.ones(2)]})
     assert specs.ties == {"model.1.weight": "model.0.weight"}
     assert specs.frozen == {"model.0.bias"}

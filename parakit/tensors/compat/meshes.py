@@ -19,7 +19,7 @@ from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 
 
-def new_group(ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup:
+def new_group(ranks: tuple[int, ...], label: str | None, device: torch.device) -> dist.ProcessGroup:
     """A group of these ranks in this order, made by its members alone.
 
     Torch names a group after a counter, so one rank that skips a call, or fails before it, pairs every
@@ -33,14 +33,14 @@ def new_group(ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup
                 "Upgrade to torch 2.13, or keep the ranks ascending along every axis."
             )
         options["sort_ranks"] = False
-    name = f"parakit-{hashlib.blake2b(repr(ranks).encode(), digest_size=8).hexdigest()}"
+    name = f"parakit-{hashlib.blake2b(repr((ranks, label)).encode(), digest_size=8).hexdigest()}"
     world = distributed_c10d._get_default_group()
     bound_device = world.bound_device_id
     try:
         if bound_device is not None:  # NCCL would split the world's communicator, which takes every rank.
             world.bound_device_id = None
         with patch.object(distributed_c10d, "_process_group_name", lambda *_, **__: name):
-            return dist.new_group(list(ranks), **options)
+            return dist.new_group(list(ranks), group_desc=label, **options)
     finally:
         if bound_device is not None:
             world.bound_device_id = bound_device

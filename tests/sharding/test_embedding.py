@@ -1,0 +1,182 @@
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import parakit as pk
+from parakit.tensors.describe import local_pieces
+
+LINE = pk.Mesh(dp=4)
+RING = LINE.with_ranks([2, 3, 0, 1])
+GRID = pk.Mesh(dp=2, tp=2)
+TABLES = [
+    lambda: nn.Embedding(13, 6),
+    lambda: nn.Embedding(3, 2, padding_idx=-1),  # Fewer rows and columns than ranks.
+    lambda: nn.EmbeddingBag(13, 6, mode="sum", padding_idx=5),
+    lambda: nn.EmbeddingBag(13, 6, mode="mean", padding_idx=5, include_last_offset=True),
+    lambda: nn.EmbeddingBag(3, 2, mode="sum"),
+]
+
+
+def arguments(table, batch, step):
+    """A ragged batch, with empty bags. Batch 2 is empty, and batch 3 is 2-D and unweighted."""
+    generator = torch.Generator().manual_seed(10 * step + batch)
+    lengths = torch.tensor([[3, 0, 5, 1], [0, 2, 9, 4, 4, 0], [], [3, 3]][batch], dtype=torch.int64)
+    ids = torch.randint(table.num_embeddings, (int(lengths.sum()),), generator=generator)
+    if batch == 3:
+        return [ids.view(2, 3).int()]
+    if isinstance(table, nn.Embedding):
+        return [ids]
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    offsets = offsets if table.include_last_offset else offsets[:-1]
+    if table.mode != "sum" or step % 2:
+        return [ids, offsets]
+    return [ids, offsets, torch.randn(len(ids), generator=generator, dtype=torch.float64).requires_grad_()]
+
+
+def loss_of(output):
+    return (output.sin() * torch.arange(output.numel()).view(output.shape)).sum()
+
+
+def assert_pieces(actual, whole):
+    for box, piece in local_pieces(actual):
+        torch.testing.assert_close(piece, whole[box.slices], rtol=1e-9, atol=1e-9)
+
+
+def own_batch(plan):
+    """The number of this rank's batch, and how many there are."""
+    group = next(ranks for ranks in plan.mesh.groups(plan.batch_axes) if dist.get_rank() in ranks)
+    return group.index(dist.get_rank()), len(group)
+
+
+def train_beside_the_plain_table(make, plan, steps=5):
+    torch.manual_seed(0)
+    plain = make().double()
+    plain.weight.data.normal_()  # The padding row too.
+    table = copy.deepcopy(plain)
+    predicted = plan.specs(table)
+    pk.shard(table, plan)
+    assert pk.specs_of(table) == predicted
+    optimizers = [torch.optim.SGD(module.parameters(), 0.01, momentum=0.5) for module in (table, plain)]
+    mine, count = own_batch(plan)
+    for step in range(steps):
+        given = arguments(plain, mine, step)
+        output = table(*given)
+        loss_of(output).backward()
+        for batch in range(count):
+            theirs = arguments(plain, batch, step)
+            expected = plain(*theirs)
+            loss_of(expected).backward()
+            if batch == mine:
+                torch.testing.assert_close(output, expected, rtol=1e-9, atol=1e-9)
+                if len(given) == 3:
+                    torch.testing.assert_close(given[2].grad, theirs[2].grad, rtol=1e-9, atol=1e-9)
+        plain.weight.grad /= count if plan.grad_reduce == "mean" else 1
+        assert_pieces(table.weight.grad, plain.weight.grad)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_pieces(table.weight, plain.weight.detach())
+
+
+@pytest.mark.parametrize("style", [pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(1)], ids=repr)
+def test_tables_train_as_one_process_does_on_ragged_batches(run_ranks, style):
+    def check():
+        for make in TABLES:
+            train_beside_the_plain_table(make, pk.ShardingPlan(RING, {"": style}, batch="dp"))
+            train_beside_the_plain_table(
+                make, pk.ShardingPlan(LINE, {"": style}, batch="dp", grad_reduce="sum"), 1
+            )
+            train_beside_the_plain_table(make, pk.ShardingPlan(RING, {"": style}), 2)
+        if not isinstance(style, pk.Rowwise):
+            plan = pk.ShardingPlan(LINE, {"": style}, batch="dp")
+            train_beside_the_plain_table(lambda: nn.EmbeddingBag(13, 6, mode="max"), plan, 2)
+
+    run_ranks(4, check)
+
+
+def test_tables_on_two_axes(run_ranks):
+    def check():
+        options = [{"batch": "dp"}, {"batch": ("dp", "tp")}, {"fully_shard": "dp", "grad_reduce": "sum"}]
+        styles = [pk.Rowwise("tp"), pk.Colwise("tp"), pk.Rowwise("dp"), pk.Tablewise(3)]
+        for make, style, option in itertools.product((TABLES[0], TABLES[2]), styles, options):
+            train_beside_the_plain_table(make, pk.ShardingPlan(GRID, {"": style}, **option), 2)
+
+    run_ranks(4, check)
+
+
+def test_no_rank_allocates_a_whole_table_or_its_gradient(run_ranks):
+    def check():
+        for kind, style in itertools.product(
+            (nn.Embedding, nn.EmbeddingBag), (pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(1))
+        ):
+            table = kind(10_000, 8, dtype=torch.bfloat16)
+            pk.shard(table, pk.ShardingPlan(LINE, {"": style}, batch="dp"))
+            share = [*pk.spec_of(table.weight).bytes_per_rank().tolist(), 0, 0]
+            with torch.profiler.profile(profile_memory=True) as profile:
+                output = table(torch.randint(10_000, (3, 4)))
+                output.sum().backward()
+            largest = max(event.self_cpu_memory_usage for event in profile.events())
+            assert output.dtype == torch.bfloat16
+            assert share[dist.get_rank()] <= largest < share[dist.get_rank()] + 10_000
+            assert table.weight.to_local().untyped_storage().nbytes() == share[dist.get_rank()]
+
+    run_ranks(4, check)
+
+
+def test_one_ranks_bad_input_is_an_error_on_every_rank_and_the_next_lookup_works(run_ranks):
+    def check():
+        rank, mesh, ids = dist.get_rank(), pk.Mesh(dp=2), torch.tensor([1, 2, 3])
+        good = (ids, torch.tensor([0, 1]))
+        mistakes = {
+            "id 9 is out of range.*0 to 8": (ids * 3, good[1]),
+            "id -3 is out of range": (-ids, good[1]),
+            "not torch.float32": (ids.float(), good[1]),
+            "not list": ([1, 2], good[1]),
+            "1-D ids without offsets": (ids,),
+            r"must start at 0.*They are \[1, 2\]": (ids, ids[:2]),
+            r"never pass the number of ids, 3": (ids, torch.tensor([0, 4])),
+            "need the ids' shape": (*good, torch.ones(2)),
+        }
+        for style in (pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(0)):
+            torch.manual_seed(0)
+            plain = nn.EmbeddingBag(9, 4, mode="sum")
+            table = pk.shard(copy.deepcopy(plain), pk.ShardingPlan(mesh, {"": style}, batch="dp"))
+            for message, bad in mistakes.items():
+                with pytest.raises(pk.ShardingError, match=f"Rank 1 cannot look up.*{message}") as caught:
+                    table(*(bad if rank else good))
+                assert isinstance(caught.value, IndexError) == ("out of range" in message)
+            torch.testing.assert_close(table(*good), plain(*good))
+
+            tables = nn.ModuleList([nn.Embedding(9, 4), nn.Embedding(9, 4)])
+            pk.shard(tables, pk.ShardingPlan(mesh, {"*": style}))
+            with pytest.raises(pk.ShardingError, match="add 'dp' to the plan's batch="):
+                tables[0](ids.roll(rank))
+            with pytest.raises(pk.ShardingError, match="same tables in the same order"):
+                tables[rank](ids)
+
+    run_ranks(2, check)
+
+
+class Scaled(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids) * 2
+
+
+@pytest.mark.parametrize(
+    ("table", "style", "message"),
+    [
+        (nn.Embedding(4, 2, sparse=True), pk.Rowwise("dp"), "without sparse"),
+        (nn.Embedding(4, 2, max_norm=1.0), pk.Colwise("dp"), "without max_norm"),
+        (nn.Embedding(4, 2, scale_grad_by_freq=True), pk.Tablewise(0), "without scale_grad_by_freq"),
+        (nn.EmbeddingBag(4, 2, mode="max"), pk.Rowwise("dp"), "Use Colwise or Tablewise"),
+        (nn.Embedding(4, 2), pk.Colwise("dp", parts=(1, 1)), "fused linear layers"),
+        (Scaled(4, 2), pk.Rowwise("dp"), "Scaled has its own forward"),
+    ],
+)
+def test_a_table_that_would_train_differently_is_refused(table, style, message):
+    with pytest.raises(pk.ShardingError, match=f"the table '0'.*{message}"):
+        pk.ShardingPlan(LINE, {"0": style}).specs(nn.Sequential(table))

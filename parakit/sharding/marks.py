@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
+from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 
 if TYPE_CHECKING:
+    from parakit.sharding.data_parallel import Reducer
     from parakit.sharding.plan import ShardingPlan
 
 _ATTRIBUTE = "_parakit_mark"
@@ -22,11 +23,19 @@ class Mark:
 
     plan: ShardingPlan
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    hooks: dict[str, RemovableHandle] = field(default_factory=dict)
+    hooks: dict[str, Reducer] = field(default_factory=dict)
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would lose its gradient hooks, and would still call the original's layers.
+        raise ShardingError(
+            "A sharded model cannot be copied or pickled. Copy it before pk.shard and shard the copy too, "
+            "store it with pk.save, or take its values with pk.full_parameters."
+        )
 
 
 def mark(module: nn.Module, plan: ShardingPlan) -> Mark:
     """The module's mark, made on first use."""
+    vars(module)["_parakit_mesh"] = plan.mesh  # Where specs_of places the module's plain tensors.
     return vars(module).setdefault(_ATTRIBUTE, Mark(plan))
 
 

@@ -82,4 +82,6 @@ Style = Colwise | Rowwise | Tablewise
 def _check_axis(style: Colwise | Rowwise) -> None:
     if not isinstance(style.axis, str):
         kind = type(style).__name__
-        raise ShardingError(f"{kind} needs the name of one mesh axis, as in {kind}('tp'), not {style.axis!r}.")
+        raise ShardingError(
+            f"{kind} needs the name of one mesh axis, as in {kind}('tp'), not {style.axis!r}."
+        )

@@ -25,7 +25,10 @@ class Unit:
     buffers: list[Tensor] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        params, buffers = format_count(len(self.params), "parameter"), format_count(len(self.buffers), "buffer")
+        params, buffers = (
+            format_count(len(self.params), "parameter"),
+            format_count(len(self.buffers), "buffer"),
+        )
         return f"<Unit {self.name!r}: {params}, {buffers}>"
 
 

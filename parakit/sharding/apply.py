@@ -1,0 +1,209 @@
+"""Applies a sharding plan to a model."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from parakit.errors import ShardingError
+from parakit.geometry.mesh import Mesh
+from parakit.geometry.spec import TensorSpec
+from parakit.geometry.text import format_count, format_ranks
+from parakit.sharding import embedding, unsynchronised
+from parakit.sharding.blanks import FilledCheck
+from parakit.sharding.collectives import Axis
+from parakit.sharding.data_parallel import apply_fsdp, reduce_gradients
+from parakit.sharding.linear import SplitLinear
+from parakit.sharding.lockstep import Lockstep
+from parakit.sharding.marks import mark
+from parakit.sharding.pairing import Pairing
+from parakit.sharding.pieces import laid_out_like
+from parakit.sharding.plan import ShardingPlan
+from parakit.sharding.resharding import OutputLayout, gather_for_use
+from parakit.sharding.resolution import Placed, Resolved, resolve
+from parakit.sharding.stale import mark_replaced
+from parakit.sharding.styles import Tablewise
+from parakit.sharding.units import has_forward
+from parakit.sharding.values import Init, as_kind_of, start_values, valueless_copy
+from parakit.sharding.wrapping import recomputed, wrap_forward
+from parakit.tensors.dtensor import from_local, local_part
+from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather_values, group_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
+    """Shards a model in place, and returns it. Every rank of the plan's mesh calls this.
+
+    Sharded parameters become DTensors and keep their names and order; make the optimizer afterwards. All
+    ranks start from the lowest rank's values. A bad plan raises on every rank, before anything is changed.
+
+    Of a model on the meta device each rank allocates only its own pieces, to be filled by `load`. Or pass
+    `init=True` to run the modules' own initialisers, or a function as for `Module.apply`.
+
+    >>> def piece():
+    ...     model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.ReLU(), torch.nn.Linear(6, 4))
+    ...     pk.shard(model, pk.ShardingPlan(pk.Mesh(tp=2), {"0": pk.Colwise("tp"), "2": pk.Rowwise("tp")}))
+    ...     return tuple(model[0].weight.to_local().shape), tuple(model(torch.ones(5, 4)).shape)
+    >>> with pk.Cluster(2) as cluster:
+    ...     cluster.run(piece)
+    [((3, 4), (5, 4)), ((3, 4), (5, 4))]
+    """
+    if not isinstance(plan, ShardingPlan):
+        raise ShardingError(f"shard takes a model and then a pk.ShardingPlan, not a {type(plan).__name__}.")
+    resolved = _resolve_together(model, plan, init)
+    device_mesh(plan.mesh)
+    pieces, valueless = start_values(resolved, init)
+
+    _place_tensors(resolved, pieces)
+    _wrap_modules(resolved)
+    reduce_gradients(resolved)
+    if valueless:
+        _guard_blanks(resolved, valueless)
+    if plan.batch_axes:
+        unsynchronised.watch(model)
+    for placed in resolved.placed:
+        placed.tensor = valueless_copy(placed)  # Hooks keep `placed`, which must not keep the whole tensor.
+    return model
+
+
+def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resolved:
+    """Resolves the plan, and raises on every rank if any has a fault or a different result."""
+    check_fits(Mesh(rank=1))
+    mesh, world = plan.mesh, range(dist.get_world_size())
+    is_subset = getattr(mesh, "ranks_were_listed", not mesh.in_default_order) and set(mesh.ranks) < set(world)
+    if is_subset and current_rank() not in mesh:
+        raise ShardingError(
+            f"Rank {current_rank()} is not in {mesh}. Call pk.shard only on the mesh's ranks."
+        )
+    ranks = sorted(mesh.ranks) if is_subset else list(world)
+    try:
+        check_fits(mesh)
+        if mesh.size < len(ranks):
+            raise ShardingError(
+                f"{mesh} has {format_count(mesh.size, 'rank')}, but the world has {len(ranks)}. Make the sizes "
+                f"multiply to {len(ranks)}, or choose ranks with .with_ranks([...]) and shard on those alone."
+            )
+        if not isinstance(init, bool) and not callable(init):
+            raise ShardingError(f"`init` is True, False or a function of a module, not {init!r}.")
+        resolved = resolve(model, plan)
+    except Exception as error:
+        gather_values(str(error), group_of(ranks))
+        raise
+    facts = gather_values(_facts(resolved, init), group_of(ranks))
+    if failed := [rank for rank, theirs in zip(ranks, facts, strict=True) if isinstance(theirs, str)]:
+        raise ShardingError(f"The plan failed on {format_ranks(failed)}: {facts[ranks.index(failed[0])]}")
+    for rank, theirs in zip(ranks, facts, strict=True):
+        for first, other in itertools.zip_longest(facts[0], theirs, fillvalue="nothing more"):
+            if first != other:
+                raise ShardingError(
+                    f"The ranks have different models or plans: rank {ranks[0]} has {first}, but rank {rank} has "
+                    f"{other}. Build the same on every rank."
+                )
+    return resolved
+
+
+def _facts(resolved: Resolved, init: Init) -> list[str]:
+    plan, names = resolved.plan, resolved.names
+    options = ("mesh", "fully_shard", "replicate", "batch", "grad_reduce", "param_dtype", "reduce_dtype")
+    return [
+        *(f"{option}={getattr(plan, option)!r}" for option in options),
+        f"init={bool(init)}",
+        *(f"{names[module]!r} as {style}" for module, style in resolved.styles.items()),
+        *(f"{p.name!r} as {p.spec}, requires_grad={p.tensor.requires_grad}" for p in resolved.placed),
+        *(f"the unit {names[unit]!r}" for unit in resolved.units),
+        *(f"{names[module]!r} recomputed" for module in resolved.recomputed),
+        *(f"the output of {names[module]!r} as {output}" for module, output in resolved.outputs.items()),
+    ]
+
+
+def _place_tensors(resolved: Resolved, pieces: dict[Placed, Tensor]) -> None:
+    """Shards stand-ins on the meta device, which costs no memory, and then puts the real pieces in."""
+    plan = resolved.plan
+    for placed in resolved.placed:
+        if placed.spanned or placed.unit is not None:
+            placed.install(as_kind_of(placed, _stand_in(placed, plan.mesh)))
+    if resolved.units:
+        apply_fsdp(resolved)
+    for module in resolved.names:
+        mark(module, plan)
+    for placed in resolved.placed:
+        old, piece = placed.tensor, pieces.pop(placed)
+        if placed.current() is old and not old.is_meta:
+            old.data = piece
+        else:
+            new = as_kind_of(placed, laid_out_like(placed.current(), piece))
+            vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
+            placed.install(new)
+            if placed.is_parameter:
+                mark_replaced(old, placed.name)
+        if placed.is_parameter:
+            covered = {
+                *placed.spanned,
+                *plan.batch_axes,
+                *(plan.data_axes if placed.unit is not None else ()),
+            }
+            for module, attribute in placed.owners:
+                mark(module, plan).axes[attribute] = tuple(a for a in plan.mesh.axis_names if a in covered)
+
+
+def _stand_in(placed: Placed, mesh: Mesh) -> Tensor:
+    whole = torch.empty(placed.tensor.shape, dtype=placed.tensor.dtype, device="meta")
+    if not placed.spanned:
+        return whole
+    axes = [axis for axis in mesh.axis_names if axis in placed.spanned] if placed.split.mesh == mesh else None
+    spec = TensorSpec(whole.shape, whole.dtype, placed.split)
+    return from_local(local_part(whole, placed.split), spec, axes=axes)
+
+
+def _wrap_modules(resolved: Resolved) -> None:
+    """From the innermost wrapper to the outermost."""
+    plan, model, names = resolved.plan, resolved.model, resolved.names
+    layers = _split_layers(resolved)
+    for placed in resolved.placed:
+        if placed.is_gathered:
+            gather_for_use(resolved, placed)
+    for block in resolved.blocks:
+        wrap_forward(
+            block.module, Pairing(names[block.module], block.module, [layers[m] for m in block.layers])
+        )
+    for module in layers:
+        # nn.TransformerEncoderLayer skips its children's forward, unless one of them has a hook.
+        module.register_forward_pre_hook(lambda *_: None)
+    batch = resolved.real_axes(plan.batch_axes)
+    for module, (layout, is_local) in resolved.outputs.items():
+        wrap_forward(module, OutputLayout(names[module], layout, is_local, batch, layers.get(module)))
+    for module in resolved.recomputed:
+        wrap_forward(module, recomputed)
+    if (axes := resolved.lockstep_axes()) and has_forward(model):
+        wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes))
+
+
+def _split_layers(resolved: Resolved) -> dict[nn.Module, SplitLinear]:
+    plan, layers = resolved.plan, {}
+    for module, style in resolved.styles.items():
+        scale = resolved.grad_scale(plan.mesh.axis_names if isinstance(style, Tablewise) else (style.axis,))
+        if embedding.is_table(module) or isinstance(style, Tablewise):
+            embedding.shard_table(
+                module, style, plan.mesh, batch=plan.batch_axes, grad_scale=scale, name=resolved.names[module]
+            )
+            if plan.param_dtype is not None:
+                module.register_forward_hook(lambda _, __, rows: rows.to(plan.param_dtype))
+        else:
+            axis, own_rows = Axis(plan.mesh, style.axis), style.axis in plan.batch_axes
+            layer = SplitLinear(
+                resolved.names[module], module, style, axis, own_rows, scale, plan.param_dtype
+            )
+            layers[module], module.forward = layer, layer.forward
+    return layers
+
+
+def _guard_blanks(resolved: Resolved, valueless: list[Placed]) -> None:
+    model = resolved.model
+    model.register_forward_pre_hook(FilledCheck(resolved, valueless), prepend=True)
+    # The pieces are allocated already. Allocating them again would only trade the blanks for garbage.
+    vars(model)["to_empty"] = lambda **_: model

@@ -1,0 +1,42 @@
+"""Private parts of FSDP2, autograd and modules that sharding needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+# Parts of module names that torch's wrappers add, and that state dicts or users leave out.
+WRAPPER_NAMES = frozenset({"_checkpoint_wrapped_module", "_orig_mod"})
+
+
+def replicate_unit(module: nn.Module, **options: Any) -> None:
+    """As `fully_shard`, but every rank keeps whole parameters."""
+    from torch.distributed._composable.replicate_with_fsdp import replicate
+
+    replicate(module, **options)
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get. They count up."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    """The number of an autograd node."""
+    return node._sequence_nr()
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides operations from dispatch modes, such as that of selective activation checkpointing."""
+    return _disable_current_modes()
+
+
+def own_initialiser(module: nn.Module) -> Callable[[], None] | None:
+    """The method with which a module fills its own tensors."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

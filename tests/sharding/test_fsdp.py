@@ -1,0 +1,222 @@
+"""FSDP and HSDP, alone and over tensor parallelism."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.tensor import DTensor
+
+import parakit as pk
+from tests.sharding.models import MLP, Block, Decoder, megatron
+from tests.sharding.oracle import Twins, each, features, no_fallback, plain_sgd, sgd, tokens, train
+
+GRID = pk.Mesh(dp=2, tp=2)
+MLP_STYLES = {"up": pk.Colwise("tp"), "down": pk.Rowwise("tp")}
+
+
+def on_grid(styles=None, mesh=GRID, **options):
+    return pk.ShardingPlan(mesh, styles or megatron(), **{"fully_shard": "dp", "units": {Block}, **options})
+
+
+def test_units_over_tensor_parallelism(run_ranks):
+    def cases():
+        vocabulary = {"embed": pk.Rowwise("tp"), "head": pk.Colwise("tp")}
+        plans = {
+            "root only": on_grid(units=None),
+            "nested": on_grid(units={Block, MLP}),
+            "every layer a unit, ties included": on_grid(units={nn.Linear, nn.Embedding}),
+            "by size": on_grid(units=300),
+            "tp outside": on_grid(mesh=pk.Mesh(tp=2, dp=2)),
+            "any rank order": on_grid(mesh=GRID.with_ranks([3, 1, 2, 0])),
+            "split vocabulary": on_grid({**megatron(), **vocabulary}),
+            "sum": on_grid(grad_reduce="sum"),
+            "batch along both": on_grid(batch=("dp", "tp")),
+            "one batch for all, summed": on_grid(batch=(), grad_reduce="sum"),
+        }
+        each({name: partial(train, Decoder, plan, tokens) for name, plan in plans.items()})
+
+    run_ranks(4, cases)
+
+
+def test_data_parallel_plans(run_ranks):
+    def cases():
+        two_ways = pk.Mesh(rep=2, dp=2)
+        plans = {
+            "FSDP": pk.ShardingPlan(pk.Mesh(dp=4), fully_shard="dp", units={Block}),
+            "HSDP": pk.ShardingPlan(two_ways, fully_shard="dp", replicate="rep", units={Block}),
+            "HSDP, summed": pk.ShardingPlan(two_ways, fully_shard="rep", replicate="dp", grad_reduce="sum"),
+            "copies": pk.ShardingPlan(pk.Mesh(dp=4), replicate="dp", units={Block}),
+            "copies of split layers": on_grid(fully_shard=None, replicate="dp"),
+            "hooks alone": on_grid(fully_shard=None, batch="dp"),
+            "split along the FSDP axis": on_grid(mesh=pk.Mesh(dp=1, tp=4), fully_shard="tp"),
+        }
+        each({name: partial(train, Decoder, plan, tokens) for name, plan in plans.items()})
+
+    run_ranks(4, cases)
+
+
+def test_hsdp_over_tensor_parallelism(run_ranks):
+    def case():
+        plan = on_grid(megatron(fused=True), pk.Mesh(rep=2, dp=2, tp=2), replicate="rep")
+        train(partial(Decoder, fused=True, layers=1), plan, tokens)
+
+    run_ranks(8, case)
+
+
+def test_rows_that_divide_by_neither_axis(run_ranks):
+    def cases():
+        plan = pk.ShardingPlan(pk.Mesh(dp=3, tp=2), MLP_STYLES, fully_shard="dp")
+        for rows in (7, 13, 19, 3):
+            twins = train(partial(MLP, 5, rows, 2), plan, features(3, 5))
+            wholes = pk.full_parameters(twins.model)
+            torch.testing.assert_close(wholes, dict(twins.oracle.named_parameters()))
+
+    run_ranks(6, cases)
+
+
+def frozen_decoder():
+    model = Decoder(norm=True)
+    model.embed.requires_grad_(False)
+    for name, param in model.layers[0].named_parameters():
+        param.requires_grad_(name == "attn.norm.weight")
+    model.layers[1].mlp.up.weight.requires_grad_(False)
+    return model
+
+
+def grouped(model):
+    named = [(name, p) for name, p in model.named_parameters() if "norm" not in name]
+    fast = [(name, p) for name, p in named if p.ndim < 2]
+    return [
+        {"params": fast, "lr": 0.01, "weight_decay": 0},
+        {"params": [(n, p) for n, p in named if p.ndim == 2]},
+    ]
+
+
+def test_ways_to_train(run_ranks):
+    def accumulate(syncs):
+        twins = Twins(Decoder, on_grid(), tokens)
+        for _ in range(2):
+            for micro in range(3):
+                twins.model.set_requires_gradient_sync(syncs or micro == 2)
+                twins.backward()
+            twins.check_gradients()
+            twins.step()
+        twins.check_parameters()
+
+    def unfreeze():
+        twins = train(frozen_decoder, on_grid(batch=("dp", "tp")), tokens)
+        for model in (twins.model, twins.oracle):
+            model.requires_grad_()
+        twins.backward()
+        twins.check_gradients()
+
+    def mixed_precision():
+        plan = on_grid(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        twins = Twins(Decoder, plan, tokens, dtype=torch.float32, tolerance=0.1).train(2)
+        assert twins.model(torch.ones(1, 2, dtype=torch.long)).dtype == torch.bfloat16
+
+    def wrapped():
+        model = Decoder()
+        model.layers = nn.ModuleList(map(checkpoint_wrapper, model.layers))
+        return model
+
+    def torch_wrapper():
+        twins = Twins(wrapped, on_grid(), tokens)
+        twins.specs = {**twins.specs, **{n: pk.spec_of(p) for n, p in twins.model.named_parameters()}}
+        twins.backward()
+        twins.check_gradients()
+
+    def cases():
+        groups = (
+            lambda model: pk.ShardedOptimizer(grouped(model), torch.optim.AdamW, lr=1e-3, eps=1e-4),
+            lambda model: torch.optim.AdamW(grouped(model), lr=1e-3, eps=1e-4),
+        )
+        with no_fallback():
+            each(
+                {
+                    "groups": partial(train, Decoder, on_grid(), tokens, optimizers=groups),
+                    "torch's optimizer": partial(
+                        train, Decoder, on_grid(), tokens, optimizers=[groups[1]] * 2
+                    ),
+                    "frozen": partial(train, frozen_decoder, on_grid(), tokens),
+                    "unfrozen later": unfreeze,
+                    "accumulation": partial(accumulate, True),
+                    "accumulation without sync": partial(accumulate, False),
+                    "mixed precision": mixed_precision,
+                    "recomputed": partial(train, Decoder, on_grid(recompute={Block}), tokens),
+                    "recomputed layers": partial(train, Decoder, on_grid(recompute={MLP, nn.Linear}), tokens),
+                    "torch's checkpoint wrapper": torch_wrapper,
+                }
+            )
+
+    run_ranks(4, cases)
+
+
+class Nest(nn.Module):
+    def __init__(self, *children):
+        super().__init__()
+        self.own, self.inner = nn.Linear(4, 4), nn.Sequential(*children)
+
+    def forward(self, x):
+        return self.inner(self.own(x).tanh())
+
+
+def tied(kind):
+    model = Nest(Nest(Nest(), Nest()), Nest())
+    parent = model.inner[0]
+    first, second = {
+        "siblings": (parent.inner[0], parent.inner[1]),
+        "parent and child": (parent, parent.inner[1]),
+        "cousins": (parent.inner[0], model.inner[1]),
+    }[kind]
+    second.own.weight = first.own.weight
+    return model
+
+
+def test_shared_parameters_train_as_one(run_ranks):
+    def cases():
+        plan = pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp", units={Nest})
+        kinds = ("siblings", "parent and child", "cousins")
+        each({kind: partial(train, partial(tied, kind), plan, features(3, 4)) for kind in kinds})
+        train(lambda: Nest(*[Nest()] * 2), plan, features(3, 4))
+
+    run_ranks(2, cases)
+
+
+def test_parameters_stay_current_between_passes(run_ranks):
+    def case():
+        twins = Twins(Decoder, pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp", units={Block}), tokens)
+        model, batch = twins.model, torch.ones(1, 3, dtype=torch.long)
+        with torch.no_grad():
+            model(batch)
+        assert isinstance(model.embed.weight, DTensor)
+
+        twins.backward()
+        model(batch)  # No backward pass follows, so FSDP leaves the root gathered.
+        with pytest.raises(pk.ShardingError, match=r"temporary copy of 'embed.weight'.*model.reshard\(\)"):
+            plain_sgd(model).step()
+        with pytest.raises(pk.ShardingError, match="temporary copy"):
+            pk.clip_grad_norm_(model.parameters(), 1.0)
+        twins.optimizer.step()
+        twins.oracle_optimizer.step()
+        torch.testing.assert_close(model(batch), twins.oracle(batch))
+        torch.testing.assert_close(pk.full_parameters(model), dict(twins.oracle.named_parameters()))
+
+    run_ranks(2, case)
+
+
+def test_an_optimizer_from_before_sharding_is_refused(run_ranks):
+    def case():
+        model = MLP()
+        early = [plain_sgd(model), sgd(model)]
+        pk.shard(model, pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp"))
+        model(torch.ones(17)).sum().backward()
+        for optimizer in early:
+            with pytest.raises(
+                pk.ShardingError, match=r"replaced the parameter 'up\.weight'.*after pk\.shard"
+            ):
+                optimizer.step()
+
+    run_ranks(2, case)

@@ -1,0 +1,1 @@
+"""Readers and writers for the checkpoint formats of other software."""

@@ -1,0 +1,172 @@
+"""Recognises the format of a checkpoint, and opens it."""
+
+from __future__ import annotations
+
+import re
+
+import msgspec
+
+from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.folder import MANIFEST, is_ours
+from parakit.checkpoint.foreign import dcp
+from parakit.checkpoint.foreign.archive import LEGACY_MAGIC
+from parakit.checkpoint.foreign.diagnosis import PEEK_BYTES, describe_folder, unknown_file
+from parakit.checkpoint.foreign.paths import require_inside, split
+from parakit.checkpoint.foreign.safetensors import SHARD_NAME, SafetensorsCheckpoint
+from parakit.checkpoint.foreign.torch_save import TorchSaveCheckpoint
+from parakit.checkpoint.foreign.zips import MAGIC
+from parakit.checkpoint.limits import MAX_HEADER_BYTES, is_too_deep
+from parakit.checkpoint.native import NativeCheckpoint
+from parakit.checkpoint.storage import Entry, PathLike, Storage, reading, storage_for
+from parakit.errors import CheckpointError
+
+# In the order in which transformers looks for them.
+HUB_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_STAND_FOR_THEIR_FOLDER = (MANIFEST, dcp.METADATA, "metadata.json", "config.json")
+_NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def open_checkpoint(path: PathLike | Checkpoint) -> Checkpoint:
+    """Opens a checkpoint of any format, by its path or fsspec URL. It reads only the metadata.
+
+    The formats are parakit's own, torch's DCP (Megatron-LM's too), safetensors (a file, a Hugging Face folder
+    or DCP's shards) and `torch.save`. No code from a checkpoint is ever run.
+
+    >>> torch.save({"model": {"weight": torch.eye(2)}, "step": 7}, "state.pt")
+    >>> checkpoint = pk.open_checkpoint("state.pt")
+    >>> checkpoint
+    <Checkpoint (torch): 1 tensor, 16 B, from 1 rank>
+    >>> checkpoint.read("model.weight").tolist(), checkpoint.values
+    ([[1.0, 0.0], [0.0, 1.0]], {'step': 7})
+    """
+    if isinstance(path, Checkpoint):
+        return path
+    storage = storage_for(path)
+    with reading(storage.location):
+        try:
+            entries = storage.entries()
+        except NotADirectoryError:
+            return _open_named_file(*split(storage))
+    return _open_folder(storage, entries)
+
+
+def _open_named_file(folder: Storage, name: str) -> Checkpoint:
+    if name in _STAND_FOR_THEIR_FOLDER:
+        return _open_folder(folder, folder.entries())
+    if SHARD_NAME.fullmatch(name) or name.endswith(dcp.SUFFIX):
+        raise CheckpointError(
+            f"{folder.path_of(name)} is one file of a sharded checkpoint, and holds only parts of tensors. "
+            f"Open its folder, {folder.location}."
+        )
+    return _open_file(folder, name, as_folder=False)
+
+
+def _open_folder(storage: Storage, entries: dict[str, Entry]) -> Checkpoint:
+    files = sorted(name for name, entry in entries.items() if not entry.is_folder)
+    if MANIFEST in files:
+        return NativeCheckpoint(storage)
+    if any(map(is_ours, files)):
+        raise _unfinished(storage, f"parakit's data files, but no {MANIFEST}")
+    if f"{dcp.METADATA}.tmp" in files:
+        raise _unfinished(storage, f"DCP's {dcp.METADATA}.tmp, which a save renames as its last step")
+    if dcp.METADATA in files:
+        if (head := _head(storage, dcp.METADATA))[:1] != b"\x80":
+            raise unknown_file(storage.path_of(dcp.METADATA), head)
+        return dcp.DcpCheckpoint(storage, is_megatron=dcp.MEGATRON_VALUES in files)
+    if any(re.fullmatch(r"__\d+\.metadata", name) for name in files):
+        raise CheckpointError(
+            f"{storage.location} was saved by DCP with use_collectives=False: each rank has metadata of its "
+            "own, and nothing says whether all of them finished. Load it with torch on as many ranks, and "
+            "save it again."
+        )
+    if any(name.endswith(dcp.SUFFIX) for name in files):
+        hint = " If it was copied, copy the hidden file too."
+        raise _unfinished(storage, f"DCP's {dcp.SUFFIX} files, but no {dcp.METADATA}", hint)
+    return _open_weights(storage, files) or describe_folder(storage, entries)
+
+
+def _open_weights(storage: Storage, files: list[str]) -> Checkpoint | None:
+    """A folder whose files each hold tensors by name."""
+    visible = [name for name in files if not name.startswith(".")]
+    if main := next((name for name in HUB_FILES if name in files), None):
+        checkpoint = _open_file(storage, main, as_folder=True)
+        checkpoint.format = "huggingface"
+        return checkpoint
+    indexes = [name for name in visible if name.endswith((".safetensors.index.json", ".bin.index.json"))]
+    weights = [name for name in visible if name.endswith(".safetensors")]
+    found = indexes or weights or [name for name in visible if name.endswith(TORCH_SUFFIXES)]
+    if weights and not indexes and all(map(SHARD_NAME.fullmatch, weights)):
+        return _open_files(storage, weights, as_folder=True)
+    series = [_NUMBERED.fullmatch(name) for name in found]
+    if found and all(series) and len({part.group(1, 3, 4) for part in series if part}) == 1:
+        if len(found) != (count := int(series[0][3])):  # type: ignore[index]
+            raise _unfinished(storage, f"{len(found)} of {count} numbered files, and no index")
+        return _open_files(storage, found, as_folder=True)
+    if len(found) > 1:
+        raise CheckpointError(
+            f"{storage.location} holds {len(found)} separate checkpoint files, from {found[0]} to "
+            f"{found[-1]}. Give the path of one, such as {storage.path_of(found[-1])}."
+        )
+    return _open_file(storage, found[0], as_folder=True) if found else None
+
+
+def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Checkpoint:
+    if not name.endswith(".index.json"):
+        return _open_files(storage, [name], as_folder=as_folder)
+    path = storage.path_of(name)
+    with reading(path), storage.open(name) as reader:
+        text = reader.read(0, min(reader.size(), MAX_HEADER_BYTES))
+    if not text.lstrip().startswith(b"{") or is_too_deep(text):
+        raise unknown_file(path, text[:PEEK_BYTES])
+    try:
+        weight_map = msgspec.json.decode(text, type=_Index).weight_map
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise CheckpointError(f"{path} is no Hugging Face index: {error}.") from None
+    if not weight_map:
+        raise CheckpointError(f"{path} lists no tensors.")
+    checkpoint = _open_files(storage, sorted(set(weight_map.values())), as_folder=True)
+    for tensor, file in weight_map.items():
+        if tensor not in checkpoint.tensors:
+            raise CheckpointError(
+                f"{path} says that {tensor!r} is in {file}, but it is not. The files are from different "
+                "saves."
+            )
+    return checkpoint
+
+
+def _open_files(storage: Storage, files: list[str], *, as_folder: bool) -> Checkpoint:
+    kinds = set()
+    for name in files:
+        head = _head(storage, name)
+        if head.startswith(MAGIC) or LEGACY_MAGIC in head[:24]:
+            kinds.add(TorchSaveCheckpoint)
+        elif head[8:9] == b"{" and not any(head[5:8]):
+            kinds.add(SafetensorsCheckpoint)
+        else:
+            raise unknown_file(storage.path_of(name), head)
+    if len(kinds) > 1:
+        raise CheckpointError(f"The index of {storage.location} mixes safetensors and torch.save files.")
+    return kinds.pop()(storage, files, as_folder=as_folder)
+
+
+def _head(storage: Storage, name: str) -> bytes:
+    require_inside(storage, name)
+    with reading(storage.path_of(name)), storage.open(name) as reader:
+        return reader.read(0, min(reader.size(), PEEK_BYTES))
+
+
+def _unfinished(storage: Storage, found: str, hint: str = "") -> CheckpointError:
+    return CheckpointError(
+        f"{storage.location} is an unfinished checkpoint: it has {found}. If a save or a download is under "
+        f"way, wait for it; if it died, use an earlier checkpoint.{hint}"
+    )

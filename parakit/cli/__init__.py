@@ -1,0 +1,5 @@
+"""The `parakit` command."""
+
+from parakit.cli.running import main
+
+__all__ = ["main"]

@@ -1,0 +1,225 @@
+"""The commands and their options."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+import parakit as pk
+from parakit.checkpoint.storage import DamageError
+from parakit.cli import reports
+from parakit.cli.output import print_json, print_line
+from parakit.cli.targets import Placement, pair_of
+from parakit.errors import ShardingError
+
+NEGATIVE = 1
+"""The exit code of a command that worked, and whose answer is no."""
+
+app = typer.Typer(
+    help="Inspect, verify, plan, convert and compare checkpoints: parakit, DCP, safetensors, Hugging Face "
+    "and torch.save.\n\nExit codes: 0 fine; 1 damaged or different; 2 the command could not be carried out.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Checkpoint = Annotated[str, typer.Argument(help="A path or an fsspec URL.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Bar = Annotated[
+    bool | None, typer.Option("--progress/--no-progress", help="Default: a bar for long work, on a terminal.")
+]
+Only = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Keep only these names: a prefix or a * pattern.")
+]
+Exclude = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave out these names.")]
+Rename = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OLD=NEW", help="Replace a prefix of the (first) checkpoint's names."),
+]
+Dims = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIMS",
+        help="The axes that split each dim, as in tp+dp or None,tp. Default: dim 0 over all axes.",
+    ),
+]
+Place = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN=DIMS", help="Another layout for these names; the first match wins."),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print_line(f"parakit {pk.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def inspect(path: Checkpoint, as_json: Json = False) -> None:
+    """List a checkpoint's tensors and plain values."""
+    checkpoint = pk.open_checkpoint(path)
+    if as_json:
+        print_json(reports.contents_of(checkpoint))
+    else:
+        reports.print_contents(checkpoint)
+
+
+@app.command()
+def verify(path: Checkpoint, as_json: Json = False, progress: Bar = None) -> int:
+    """Read every byte and check it. Exits with 1 if the checkpoint is damaged."""
+    report: dict[str, Any]
+    try:
+        result = pk.open_checkpoint(path).verify(progress=progress)
+        report, lines = {"ok": True, "faults": [], **asdict(result)}, [f"OK: {repr(result)[1:-1]}."]
+    except DamageError as error:
+        lines = str(error).split("\n")
+        report = {"ok": False, "faults": [line.strip() for line in lines[1:] or lines]}
+    if as_json:
+        print_json(report)
+    else:
+        for line in lines:
+            print_line(line)
+    return 0 if report["ok"] else NEGATIVE
+
+
+@app.command()
+def plan(
+    path: Checkpoint,
+    mesh: Annotated[str, typer.Option(metavar="AXES", help="The target mesh, as in dp=2,tp=4.")],
+    layout: Dims = None,
+    place: Place = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the explorer as one offline page.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what each rank would read to load a checkpoint on a mesh. Nothing is loaded."""
+    placement, checkpoint = Placement(mesh, layout, place or ()), pk.open_checkpoint(path)
+    placement.check(list(checkpoint.tensors))
+    specs = {
+        name: pk.TensorSpec(spec.shape, spec.dtype, placement(checkpoint.ties.get(name, name), spec))
+        for name, spec in checkpoint.tensors.items()
+    }
+    load_plan = pk.plan_load(checkpoint, pk.ModelSpecs(specs, ties=checkpoint.ties))
+    if html:
+        pk.explore(load_plan).to_html(html)
+    if as_json:
+        print_json({**reports.costs_of(load_plan), "html": html})
+    else:
+        reports.print_costs(load_plan)
+        if html:
+            print_line()
+            print_line(f"Wrote the explorer to {html}.")
+
+
+@app.command()
+def convert(
+    source: Checkpoint,
+    destination: Checkpoint,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            "--to",
+            metavar="NAME",
+            help="parakit, dcp, huggingface, safetensors or torch. Default: by suffix.",
+        ),
+    ] = None,
+    mesh: Annotated[
+        str | None, typer.Option(metavar="AXES", help="Reshard for this mesh, as in dp=2,tp=4.")
+    ] = None,
+    layout: Dims = None,
+    place: Place = None,
+    only: Only = None,
+    exclude: Exclude = None,
+    rename: Rename = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Cast floating-point tensors, as to bfloat16.")
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="PATH", help="For huggingface: a config.json, or its folder.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint at the destination.")
+    ] = False,
+    fsync: Annotated[bool, typer.Option(help="Wait until the files are on disk.")] = True,
+    as_json: Json = False,
+    progress: Bar = None,
+) -> None:
+    """Write a checkpoint in another format, layout or dtype, in bounded memory."""
+    if mesh is None and (layout is not None or place):
+        raise ShardingError("--layout and --place need a --mesh.")
+    placement = None if mesh is None else Placement(mesh, layout, place or ())
+    checkpoint, renamed = pk.open_checkpoint(source), _prefixes(rename)
+    if placement:
+        placement.check(reports.names_after(checkpoint, renamed))
+    written = pk.convert(
+        checkpoint,
+        destination,
+        format=format,  # type: ignore[arg-type]
+        layout=placement,
+        only=only or None,
+        exclude=exclude,
+        rename=renamed,
+        dtype=dtype,
+        config=config,
+        overwrite=overwrite,
+        fsync=fsync,
+        progress=progress,
+    )
+    if as_json:
+        print_json(reports.summary_of(written))
+    else:
+        print_line(f"Wrote {reports.headline(written)}")
+
+
+@app.command()
+def diff(
+    first: Checkpoint,
+    second: Checkpoint,
+    rtol: Annotated[float, typer.Option(help="The relative tolerance.")] = 0.0,
+    atol: Annotated[float, typer.Option(help="The absolute tolerance.")] = 0.0,
+    check_dtype: Annotated[bool, typer.Option(help="Count different dtypes as a difference.")] = True,
+    only: Only = None,
+    exclude: Exclude = None,
+    rename: Rename = None,
+    as_json: Json = False,
+    progress: Bar = None,
+) -> int:
+    """Compare the values of two checkpoints. Exits with 1 if they differ."""
+    result = pk.diff(
+        first,
+        second,
+        rtol=rtol,
+        atol=atol,
+        check_dtype=check_dtype,
+        only=only or None,
+        exclude=exclude,
+        rename=_prefixes(rename),
+        progress=progress,
+    )
+    if as_json:
+        print_json(
+            {
+                "same": result.same,
+                **asdict(result),
+                "non_finite": [row._asdict() for row in result.non_finite],
+            }
+        )
+    else:
+        reports.print_diff(result)
+    return 0 if result.same else NEGATIVE
+
+
+def _prefixes(rename: list[str] | None) -> dict[str, str] | None:
+    return dict(pair_of(text, "--rename", "module.=model.") for text in rename) if rename else None

@@ -1,0 +1,145 @@
+"""What the commands print."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parakit.checkpoint.renaming import Rename, renamer
+from parakit.cli.output import jsonable, print_line, print_table
+from parakit.cli.targets import describe_layout
+from parakit.geometry.text import format_bytes, format_count
+
+if TYPE_CHECKING:
+    from parakit.checkpoint.base import Checkpoint
+    from parakit.checkpoint.comparison import Diff
+    from parakit.planning.load_plan import LoadPlan
+
+_MOST_RANKS, _MOST_TENSORS, _WIDEST_VALUE = 16, 10, 70
+
+
+def summary_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    ranks = max((spec.layout.mesh.world_size for spec in set(checkpoint.tensors.values())), default=1)
+    tensors = len(checkpoint.tensors) - len(checkpoint.ties)
+    return {
+        "path": checkpoint.path,
+        "format": checkpoint.format,
+        "ranks": ranks,
+        "tensor_count": tensors,
+        "bytes": checkpoint.nbytes,
+    }
+
+
+def headline(checkpoint: Checkpoint) -> str:
+    facts = summary_of(checkpoint)
+    return (
+        f"{facts['path']} ({facts['format']}): {format_count(facts['tensor_count'], 'tensor')}, "
+        f"{format_bytes(facts['bytes'])}, from {format_count(facts['ranks'], 'rank')}"
+    )
+
+
+def names_after(checkpoint: Checkpoint, rename: Rename | None) -> list[str]:
+    names = map(renamer(rename), checkpoint.tensors)
+    return [name for name in names if name is not None]
+
+
+def contents_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors = {
+        name: {
+            "shape": spec.shape,
+            "dtype": spec.dtype,
+            "bytes": spec.nbytes,
+            "chunks": len(checkpoint.chunks(checkpoint.ties.get(name, name))),
+            "layout": describe_layout(spec),
+            "tied_to": checkpoint.ties.get(name),
+        }
+        for name, spec in checkpoint.tensors.items()
+    }
+    return {**summary_of(checkpoint), "tensors": tensors, "values": checkpoint.values}
+
+
+def print_contents(checkpoint: Checkpoint) -> None:
+    contents = contents_of(checkpoint)
+    print_line(headline(checkpoint))
+    rows = [
+        (
+            name,
+            row["shape"],
+            row["dtype"],
+            format_bytes(row["bytes"]),
+            row["chunks"],
+            f"tied to {row['tied_to']}" if row["tied_to"] else row["layout"],
+        )
+        for name, row in contents["tensors"].items()
+    ]
+    print_table(["tensor", "shape", "dtype", "size", "chunks", "layout"], rows, right=("size", "chunks"))
+    texts = {name: repr(jsonable(value)) for name, value in contents["values"].items()}
+    print_table(["value", "content"], [(name, _cut(text)) for name, text in texts.items()])
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _WIDEST_VALUE else f"{text[: _WIDEST_VALUE - 3]}..."
+
+
+def costs_of(plan: LoadPlan) -> dict[str, Any]:
+    """Reads, bytes needed and bytes read: in all, by rank and by tensor."""
+    columns = ("reads", "bytes", "bytes_read")
+    transfers = {name: plan.transfer(name) for name in plan.stored_names}
+    tables = {
+        transfer: np.stack(
+            [
+                transfer.sum_by_rank(cost, plan.world_size)
+                for cost in (np.ones_like(transfer.chunk_of), transfer.bytes_needed, transfer.bytes_read)
+            ],
+            axis=1,
+        )
+        for transfer in set(transfers.values())
+    }
+    by_rank = np.zeros((plan.world_size, len(columns)), np.int64)
+    for transfer, count in Counter(transfers.values()).items():
+        by_rank += tables[transfer] * count
+
+    def named(row: np.ndarray) -> dict[str, int]:
+        return dict(zip(columns, row.tolist(), strict=True))
+
+    return {
+        "source_ranks": plan.source_world_size,
+        **named(by_rank.sum(axis=0)),
+        "ranks": [{"rank": rank, **named(row)} for rank, row in enumerate(by_rank)],
+        "tensors": {
+            name: {"layout": describe_layout(plan.target[name]), **named(tables[transfer].sum(axis=0))}
+            for name, transfer in transfers.items()
+        },
+    }
+
+
+def print_costs(plan: LoadPlan) -> None:
+    costs = costs_of(plan)
+
+    def cells(row: dict[str, Any]) -> tuple[str, ...]:
+        return f"{row['reads']:,}", format_bytes(row["bytes"]), format_bytes(row["bytes_read"])
+
+    reads, needed, read = cells(costs)
+    print_line(
+        f"{format_count(len(costs['tensors']), 'tensor')} from "
+        f"{format_count(costs['source_ranks'], 'rank')} to {plan.world_size:,}: {reads} reads, {needed} "
+        f"needed, {read} read"
+    )
+    numbers = ("reads", "needed", "read")
+    ranks, title = costs["ranks"], "rank"
+    if len(ranks) > _MOST_RANKS:
+        ranks, title = sorted(ranks, key=lambda row: -row["bytes_read"])[:_MOST_RANKS], "busiest ranks"
+    print_table([title, *numbers], [(row["rank"], *cells(row)) for row in ranks], right=(title, *numbers))
+    tensors = sorted(costs["tensors"].items(), key=lambda item: -item[1]["bytes_read"])
+    title = "costliest tensors" if len(tensors) > _MOST_TENSORS else "tensor"
+    rows = [(name, row["layout"], *cells(row)) for name, row in tensors[:_MOST_TENSORS]]
+    print_table([title, "new layout", *numbers], rows, right=numbers)
+
+
+def print_diff(result: Diff) -> None:
+    print_line(result.summary)
+    print_table(["name", "difference"], [(row.name, row.detail or row.kind) for row in result.differences])
+    rows = [(name, side, f"{nan:,}", f"{inf:,}") for name, side, nan, inf in result.non_finite]
+    print_table(["not finite", "in", "NaN", "infinite"], rows, right=("NaN", "infinite"))

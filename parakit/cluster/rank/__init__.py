@@ -1,0 +1,1 @@
+"""What runs inside each rank. Only this folder of the cluster imports torch."""

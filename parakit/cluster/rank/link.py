@@ -1,0 +1,73 @@
+"""A rank's connection to the notebook."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from parakit.cluster.rank.interrupts import atomic
+from parakit.cluster.wire import Channel
+
+
+def start_thread(name: str, target: Callable[..., Any], *args: Any) -> None:
+    """Starts one of the cluster's own threads, which are known by their names."""
+    threading.Thread(target=target, args=args, name=f"parakit-rank-{name}", daemon=True).start()
+
+
+def has_user_threads() -> bool:
+    """Whether any thread is alive that could call a collective on the user's behalf."""
+    return any(
+        thread is not threading.main_thread()
+        and not thread.name.startswith(("parakit-rank-", "Dummy-"))
+        and not type(thread).__module__.startswith("tqdm")
+        for thread in threading.enumerate()
+    )
+
+
+class Link:
+    """Sends from any thread. A thread of its own hands each incoming message to its handler."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._handlers: dict[str, Callable[..., None]] = {}
+        self._pid = os.getpid()
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a child of the rank, such as a DataLoader's worker, which must not use the link."""
+        return os.getpid() != self._pid
+
+    def on(self, kind: str, handler: Callable[..., None]) -> None:
+        self._handlers[kind] = handler
+
+    def inbox(self, kind: str) -> queue.SimpleQueue[tuple[Any, ...]]:
+        """A queue of the messages of one kind."""
+        messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.on(kind, lambda *arguments: messages.put(arguments))
+        return messages
+
+    @atomic
+    def send(self, *message: Any) -> None:
+        try:
+            self._channel.send(*message)
+        except OSError:
+            os._exit(0)
+
+    def listen(self) -> None:
+        start_thread("link", self._read)
+
+    def _read(self) -> None:
+        try:
+            while True:
+                for kind, *arguments in self._channel.receive():
+                    if kind in self._handlers:
+                        self._handlers[kind](*arguments)
+        except OSError:  # The notebook is gone, and no rank outlives it.
+            os._exit(0)
+        except BaseException:
+            os.write(2, traceback.format_exc().encode())
+            os._exit(1)

@@ -1,0 +1,190 @@
+"""The life of a rank: it carries out the notebook's requests, one after another."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import functools
+import io
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import parakit
+from parakit.cluster.messages import Outcome, Settings
+from parakit.cluster.rank import frames, guard, hardware
+from parakit.cluster.rank.bars import redirect_bars
+from parakit.cluster.rank.capture import Capture
+from parakit.cluster.rank.interrupts import Interrupts
+from parakit.cluster.rank.link import Link, has_user_threads, start_thread
+from parakit.cluster.rank.operations import Operations
+from parakit.cluster.rank.repair import repair
+from parakit.cluster.rank.shell import RankShell
+from parakit.cluster.rank.store import LinkStore
+from parakit.cluster.rank.training import Training
+from parakit.cluster.results import Part
+from parakit.cluster.shipping import Parcel, pack, unpack
+from parakit.cluster.wire import Channel
+from parakit.geometry.spec import ModelSpecs
+from parakit.tensors.compat.c10d import NO_TIMEOUT
+from parakit.tensors.compat.dtensor import local_tensor
+from parakit.tensors.describe import is_distributed, local_pieces, spec_of, specs_of
+from parakit.tensors.dtensor import reduce_partial
+
+_TICK_SECONDS = 0.05
+_TICKS_A_REPORT = 10
+
+
+def prepare() -> None:
+    """What the keeper does once, before it forks any rank."""
+    import torch._dynamo  # noqa: F401  # Every optimizer and DTensor imports it, which takes seconds.
+
+    RankShell.create()
+
+
+def serve(channel: Channel) -> None:
+    """Runs until the notebook ends this process."""
+    hardware.die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    faulthandler.enable(2, all_threads=False)
+    link = Link(channel)
+    rank = Rank(link)
+    link.listen()
+    while True:
+        rank.carry_out(*rank.requests.get())
+
+
+class Rank:
+    """Each request is a method of the same name."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._interrupts, self._capture = link, Interrupts(), Capture(link)
+        self._shell, self._store = RankShell.instance(), LinkStore(link)
+        self._operations = Operations(link, self._interrupts, self._store)
+        self._training = Training(link, self._interrupts, self._operations)
+        self._activity: tuple[str | None, bool] = (None, False)
+        self._reporting = threading.Lock()
+        self._shell.send_displays_to(self._capture.add)
+        redirect_bars(self._capture)
+        self.requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        link.on("run", self._on_request)
+        link.on("interrupt", self._interrupts.request)
+        start_thread("ticker", self._tick)
+
+    def carry_out(self, rank: int, kind: str, *arguments: Any) -> None:
+        self._operations.rank = rank
+        self._operations.begin()
+        self._training.begin(runs_code=kind in ("execute", "call"))
+        self._capture.begin()
+        value = failure = None
+        try:
+            value = self._interrupts.run(getattr(self, kind), *arguments)
+            phase = self._training.phase(None)
+        except BaseException as error:
+            if self._link.is_forked:  # The user's own fork has come back here.
+                os._exit(1)
+            failure, phase = frames.describe(error), self._training.phase(error)
+        if self._link.is_forked:
+            os._exit(0)
+        stopped = self._interrupts.end()
+        self._operations.settle()
+        self._capture.end()
+        self._report_activity()
+        outcome = Outcome(
+            value, failure, stopped, phase, self._training.progress(), *self._operations.record()
+        )
+        self._link.send("finished", outcome)
+
+    def start(self, settings: Settings) -> str:
+        rank, size = self._operations.rank, settings.world_size
+        device, backend = hardware.set_up(settings, rank)
+        if settings.guard:
+            guard.install(self._operations, device, size)
+        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
+        self._shell.user_ns.update(
+            torch=torch, dist=dist, pk=parakit, rank=rank, world_size=size, device=device
+        )
+        return f"{device.type.upper()}, {'NCCL' if backend == 'nccl' else backend}"
+
+    def execute(self, source: str, name: str) -> None:
+        self._shell.run_source(source, name)
+
+    def call(self, parcel: Parcel) -> Parcel:
+        function, args, kwargs = unpack(parcel)
+        return pack(function(*args, **kwargs), "the result", _parts(whole=False))
+
+    def push(self, parcel: Parcel) -> None:
+        self._shell.user_ns.update(unpack(parcel))
+
+    def pull(self, expression: str, whole: bool) -> Parcel:
+        return pack(self._evaluate(expression), repr(expression), _parts(whole=whole))
+
+    def specs(self, expression: str) -> ModelSpecs:
+        value = self._evaluate(expression)
+        return specs_of({expression: value} if isinstance(value, torch.Tensor) else value)
+
+    def repair(self, clear_gradients: bool, took_part: tuple[int, ...]) -> None:
+        repair(clear_gradients=clear_gradients)
+        if self._operations.rank in took_part:
+            self._training.rewind_random_state()
+
+    def leave(self) -> None:
+        """What Python does at its exit, short of the slow unloading."""
+        threading._shutdown()  # type: ignore[attr-defined]
+        for value in list(self._shell.user_ns.values()):
+            if issubclass(type(value), io.IOBase):
+                with suppress(OSError, ValueError):
+                    value.close()
+        atexit._run_exitfuncs()
+
+    def _on_request(self, *request: Any) -> None:
+        self._interrupts.reset()  # On the link's thread, or it could undo an interrupt that follows at once.
+        self.requests.put(request)
+
+    def _evaluate(self, expression: str) -> Any:
+        return eval(compile(expression, "<expression>", "eval", dont_inherit=True), self._shell.user_ns)
+
+    def _tick(self) -> None:
+        while True:
+            for _ in range(_TICKS_A_REPORT):
+                time.sleep(_TICK_SECONDS)
+                self._interrupts.retry()
+                self._capture.tick()
+            self._report_activity()
+
+    def _report_activity(self) -> None:
+        with self._reporting:
+            line = frames.users_line(sys._current_frames().get(threading.main_thread().ident or 0))
+            activity = (line and "{}: {}".format(*line), has_user_threads())
+            if activity != self._activity:
+                self._activity = activity
+                self._link.send("activity", *activity)
+
+
+def _parts(*, whole: bool) -> Callable[[Any], Part | None]:
+    """Replaces each distributed tensor by what this rank holds of it."""
+    known: dict[int, Part] = {}
+    own = functools.partial(torch.Tensor.to, device="cpu", copy=True)  # A view would bring its whole storage.
+
+    def part_of(value: Any) -> Part | None:
+        if not isinstance(value, torch.Tensor) or not is_distributed(value):
+            return None
+        if id(value) not in known:
+            tensor = reduce_partial(value) if whole else value
+            if whole:
+                pieces = tuple((box, own(piece)) for box, piece in local_pieces(tensor))
+                known[id(value)] = Part(len(known), None, spec_of(tensor), pieces)
+            else:
+                known[id(value)] = Part(len(known), own(local_tensor(tensor).detach()))
+        return known[id(value)]
+
+    return part_of

@@ -1,0 +1,35 @@
+"""Returns a rank's models to their state between two steps."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+from parakit.errors import ParakitError
+from parakit.tensors import recovery
+from parakit.tensors.compat import steps
+
+
+def repair(*, clear_gradients: bool) -> None:
+    """Resets every model of this process, whichever variable holds it. Nothing here communicates."""
+    gc.collect()
+    everything = gc.get_objects()
+
+    def living(kind: type) -> list[Any]:
+        return [each for each in everything if issubclass(type(each), kind)]
+
+    if living(FullyShardedDataParallel):
+        raise ParakitError("FullyShardedDataParallel (FSDP1) cannot be reset; fully_shard (FSDP2) can.")
+    steps.reset_fsdp(living(FSDPModule), keep_gradients=not clear_gradients)
+    if clear_gradients:
+        # FSDP2 has two of each parameter, and a gradient left on either would be added to the next.
+        for tensor in living(torch.Tensor):
+            if tensor.requires_grad and tensor.is_leaf:
+                tensor.grad = None
+    for ddp in living(DistributedDataParallel):
+        steps.reset_ddp(ddp)
+    recovery.reset_after_fault()

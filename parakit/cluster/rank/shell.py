@@ -1,0 +1,85 @@
+"""IPython on a rank: its syntax, its magics and its rich displays."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from parakit.cluster.messages import Output
+from parakit.cluster.shipping import Source, remember_source
+from parakit.errors import ParakitError
+from parakit.tensors.describe import spec_of
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class _Publisher(DisplayPublisher):
+    emit: Callable[[Output], None]
+
+    def publish(self, data: Any, metadata: Any = None, *_: Any, transient: Any = None, **__: Any) -> None:
+        # A widget needs a kernel to talk to, so only its picture or text goes.
+        data = {kind: value for kind, value in data.items() if kind != _WIDGET}
+        text, display_id = data.get("text/plain", ""), (transient or {}).get("display_id")
+        if set(data) == {"text/plain"}:
+            self.emit(Output("stdout", text, display_id=display_id))
+        elif data:
+            self.emit(Output("display", text, data, metadata or {}, display_id))
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.emit(Output("clear"))
+
+
+class RankShell(InteractiveShell):
+    """Runs cells, but leaves their errors to the caller."""
+
+    @classmethod
+    def create(cls) -> RankShell:
+        config = Config({"HistoryManager": {"enabled": False}})
+        shell = cls.instance(config=config, display_pub_class=_Publisher)
+        plain = shell.display_formatter.formatters["text/plain"]  # type: ignore[union-attr]
+        plain.for_type_by_name("torch.distributed.tensor", "DTensor", _show_layout)
+        return shell
+
+    def send_displays_to(self, emit: Callable[[Output], None]) -> None:
+        self.display_pub.emit = emit  # type: ignore[attr-defined]
+
+    def enable_gui(self, gui: Any = None) -> None:
+        """Inline figures ask for an event loop, and need none."""
+
+    def run_source(self, source: str, name: str) -> None:
+        """Runs a cell and displays its last expression."""
+        blank_lines = "\n" * (len(source) - len(source.lstrip("\n")))
+        remember_source(name, Source(name, source))
+        tree = ast.parse(blank_lines + self.transform_cell(source.lstrip("\n")), name)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        self.events.trigger("pre_execute")
+        try:
+            exec(compile(tree, name, "exec", dont_inherit=True), self.user_ns)
+            if isinstance(last, ast.Expr):
+                value = eval(
+                    compile(ast.Expression(last.value), name, "eval", dont_inherit=True), self.user_ns
+                )
+                if value is not None and not self.displayhook.semicolon_at_end_of_expression(source):
+                    self._show(value)
+        finally:
+            self.events.trigger("post_execute")
+
+    def _show(self, value: Any) -> None:
+        data, metadata = self.display_formatter.format(value)  # type: ignore[union-attr]
+        for stream in (sys.stdout, sys.stderr):
+            getattr(stream, "release", stream.flush)()
+        self.display_pub.publish(data, metadata)
+
+
+def _show_layout(tensor: Any, printer: Any, _: bool) -> None:
+    """A DTensor's values lie on other ranks, and fetching them would be a collective."""
+    try:
+        printer.text(repr(spec_of(tensor)).replace("TensorSpec", "DTensor", 1))
+    except ParakitError:
+        printer.text(f"DTensor({tuple(tensor.shape)}, {tensor.dtype}, {tensor.placements})")

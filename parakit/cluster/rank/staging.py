@@ -1,0 +1,48 @@
+"""Host copies of the tensors that gloo cannot take as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def leaves(nested: Any) -> Iterator[Tensor]:
+    """The tensors in lists and tuples."""
+    if isinstance(nested, Tensor):
+        yield nested
+    elif isinstance(nested, list | tuple):
+        for each in nested:
+            yield from leaves(each)
+
+
+class Staging:
+    """The arguments of a collective, with every tensor dense and in host memory.
+
+    So each collective that gloo has for the CPU also works for ranks that share a GPU. And gloo reads a
+    strided tensor as if it were dense, which would pair the wrong elements without any error.
+    """
+
+    def __init__(self, arguments: tuple[Any, ...], written: list[Tensor]) -> None:
+        self._copies: dict[int, Tensor] = {}
+        self._written = written
+        self.arguments = [self._stage(argument) for argument in arguments]
+
+    def copy_back(self) -> None:
+        for tensor in self._written:
+            if id(tensor) in self._copies:
+                tensor.copy_(self._copies[id(tensor)])
+                if tensor.is_cuda:
+                    torch.cuda.current_stream(tensor.device).synchronize()
+
+    def _stage(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._stage(each) for each in value]
+        if not isinstance(value, Tensor) or (value.is_cpu and (value.is_sparse or value.is_contiguous())):
+            return value
+        if id(value) not in self._copies:
+            host = value.detach().cpu()
+            self._copies[id(value)] = host if host.is_sparse else host.contiguous()
+        return self._copies[id(value)]

@@ -1,0 +1,111 @@
+"""Watches how far training gets in a cell, so that the ranks can be compared after a fault."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from parakit.cluster.messages import Phase
+from parakit.cluster.rank.frames import causes
+from parakit.cluster.rank.interrupts import Interrupts, atomic
+from parakit.cluster.rank.link import Link
+from parakit.cluster.rank.operations import Operations
+from parakit.tensors.compat import steps
+from parakit.tensors.compat.c10d import outside_compiler
+
+
+class Training:
+    """Counts backward passes and steps, and holds each optimizer step until all ranks are ready for it."""
+
+    def __init__(self, link: Link, interrupts: Interrupts, operations: Operations) -> None:
+        self._link, self._interrupts, self._operations = link, interrupts, operations
+        self._answers = link.inbox("step")
+        self._counts: Counter[str] = Counter()
+        self._mark_random_state()
+        steps.around_backward(self._backward)
+        register_optimizer_step_pre_hook(outside_compiler(self._before_step))
+        register_optimizer_step_post_hook(outside_compiler(self._after_step))
+        for owner in (torch.optim.Optimizer, torch.nn.Module):
+            self._count_calls(owner, "zero_grad", "zero_grad", lambda _: True)
+        for owner in vars(lr_scheduler).values():
+            if (
+                isinstance(owner, type)
+                and issubclass(owner, lr_scheduler.LRScheduler)
+                and "step" in vars(owner)
+            ):
+                # A scheduler's constructor steps too, from epoch -1.
+                self._count_calls(owner, "step", "schedule", lambda each: getattr(each, "last_epoch", 0) >= 0)
+
+    def begin(self, *, runs_code: bool) -> None:
+        self._counts.clear()
+        if runs_code:
+            self._mark_random_state()
+
+    def progress(self) -> dict[str, int]:
+        return dict(self._counts)
+
+    def phase(self, error: BaseException | None) -> Phase:
+        """The part of a step that was broken off, if any."""
+        if self._counts["unfinished_backward"]:
+            return "backward"
+        tracebacks = [traceback.walk_tb(each.__traceback__) for each in causes(error)]
+        codes = {frame.f_code for frames in tracebacks for frame, _ in frames}
+        return "forward" if steps.FORWARD_CODE in codes | self._interrupts.stopped_in else None
+
+    def rewind_random_state(self) -> None:
+        """Ranks that got different ways into a step have drawn different amounts; dropout needs them alike."""
+        if torch.initial_seed() == self._seed:
+            torch.set_rng_state(self._random_state)
+        else:
+            torch.default_generator.manual_seed(torch.initial_seed())
+
+    def _mark_random_state(self) -> None:
+        self._seed, self._random_state = torch.initial_seed(), torch.get_rng_state()
+
+    @contextmanager
+    def _backward(self) -> Iterator[None]:
+        self._counts["unfinished_backward"] += 1
+        yield
+        self._counts["unfinished_backward"] -= 1
+        self._counts["backward"] += 1
+
+    @atomic
+    def _before_step(self, *_: Any) -> None:
+        if not self._counts["unfinished_step"] and threading.current_thread() is threading.main_thread():
+            self._interrupts.check()
+            if self._operations.communicated:
+                self._link.send("gate")
+                if not self._answers.get()[0]:
+                    raise self._interrupts.stop()
+                self._operations.communicated = False
+        self._counts["step_in_backward"] += steps.in_backward()
+        self._counts["unfinished_step"] += 1
+        self._interrupts.in_optimizer_step = True
+
+    @atomic
+    def _after_step(self, *_: Any) -> None:
+        self._counts["unfinished_step"] -= 1
+        if not self._counts["unfinished_step"]:  # One optimizer may wrap another.
+            self._counts["step"] += 1
+            self._interrupts.in_optimizer_step = False
+            self._mark_random_state()
+
+    def _count_calls(self, owner: type, method: str, name: str, counts: Callable[[Any], bool]) -> None:
+        original = getattr(owner, method)
+
+        @functools.wraps(original)
+        def counted(subject: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                self._counts[name] += counts(subject)
+            return original(subject, *args, **kwargs)
+
+        setattr(owner, method, counted)

@@ -1,0 +1,138 @@
+"""After a fault: decide whether the ranks' state can be trusted, repair it, and word the error."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import NamedTuple
+
+from parakit.cluster.diagnosis import by_text, listing
+from parakit.cluster.errors import RankError
+from parakit.cluster.hub import Hub
+from parakit.cluster.job import Job
+from parakit.cluster.messages import Failure
+from parakit.geometry.text import format_ranks
+
+
+class Repair(NamedTuple):
+    """What every rank must do to its models before the next step."""
+
+    reset: bool
+    clear_gradients: bool
+
+
+async def recover(hub: Hub, job: Job, *, on_gpu: bool) -> RankError | None:
+    """None after a job that went well. Otherwise its error, once the ranks are repaired or refused."""
+    dead = sorted(hub.deaths.keys() & job.ranks)
+    troubled = any(outcome.failure or outcome.stopped for outcome in job.outcomes.values())
+    if not (troubled or dead or job.diagnosis or job.interrupts):
+        return None
+    repair = _repair_for(job)
+    if reason := _beyond_repair(hub, job, repair, on_gpu):
+        hub.refuse(reason)
+    elif any(repair) and not hub.refusal:
+        everyone = tuple(range(hub.settings.world_size))
+        repairing = await hub.run(everyone, job.transcript, "repair", repair.clear_gradients, job.ranks)
+        for rank, outcome in sorted(repairing.outcomes.items()):
+            if outcome.failure:
+                hub.refuse(f"Rank {rank} could not be repaired: {outcome.failure.summary}")
+    cause, at_fault = _cause(hub, job, dead)
+    parts = [cause, _follow_on(hub, job, at_fault), _state(hub, job, repair)]
+    text = "\n\n".join(filter(None, parts))
+    return RankError(
+        text,
+        ranks=at_fault,
+        tracebacks={rank: each.failure.traceback for rank, each in job.outcomes.items() if each.failure},
+        needs_restart=hub.refusal is not None,
+        interrupted=job.interrupts > 0,
+    )
+
+
+def _root_causes(job: Job) -> dict[int, Failure]:
+    return {rank: each.failure for rank, each in job.outcomes.items() if each.failure and not each.stopped}
+
+
+def _counts(job: Job, name: str) -> dict[int, int]:
+    return {rank: outcome.progress.get(name, 0) for rank, outcome in job.outcomes.items()}
+
+
+def _differ(job: Job, name: str) -> bool:
+    return len(set(_counts(job, name).values())) > 1
+
+
+def _repair_for(job: Job) -> Repair:
+    phases = {rank: outcome.phase for rank, outcome in job.outcomes.items()}
+    at_fault = _root_causes(job) or phases
+    # A rank that was merely stopped in its forward has not touched a gradient.
+    clear = (
+        any(phases[rank] for rank in at_fault)
+        or "backward" in phases.values()
+        or _differ(job, "backward")
+        or _differ(job, "zero_grad")
+    )
+    return Repair(reset=clear or any(phases.values()), clear_gradients=clear)
+
+
+def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | None:
+    if hub.deaths:
+        return None  # The hub has already refused, with the better reason.
+    if inside := [rank for rank, count in _counts(job, "unfinished_step").items() if count]:
+        return f"The fault was inside an optimizer step on {format_ranks(inside)}, so it is half applied."
+    for name, what in (("step", "optimizer"), ("schedule", "learning-rate scheduler")):
+        if _differ(job, name):
+            counts = by_text({rank: str(count) for rank, count in _counts(job, name).items()})
+            listed = "; ".join(f"{count} on {format_ranks(ranks)}" for count, ranks in counts.items())
+            return f"Some ranks stepped and others did not ({what} steps in this cell: {listed})."
+    if repair.clear_gradients and any(_counts(job, "step_in_backward").values()):
+        return "An optimizer steps inside backward, so the broken step is half applied."
+    stopped = hub.unresponsive or any(outcome.stopped for outcome in job.outcomes.values())
+    if not hub.settings.guard and (stopped or repair.reset):
+        return "Without the guard it is unknown which collectives are half done."
+    if on_gpu and (repair.reset or (stopped and job.communicated)):
+        return "Recovery from a fault in the middle of GPU work has not been proven."
+    return None
+
+
+def _cause(hub: Hub, job: Job, dead: list[int]) -> tuple[str, list[int]]:
+    if dead:
+        causes = by_text({rank: hub.deaths[rank].cause for rank in dead})
+        lines = [f"{format_ranks(ranks)} {_plural(cause, ranks)}." for cause, ranks in causes.items()]
+        if words := hub.deaths[dead[0]].last_words.strip("\n"):
+            lines += ["", f"The last that rank {dead[0]} wrote to stderr:", textwrap.indent(words, "  ")]
+        return "\n".join(lines), dead
+    if job.diagnosis:
+        return job.diagnosis, sorted(job.at_fault)
+    failures = _root_causes(job)
+    if not failures:
+        places = {rank: each.failure.line for rank, each in job.outcomes.items() if each.failure}
+        return "\n\n".join(filter(None, ["Interrupted.", listing(places)])), sorted(places)
+    groups = by_text({rank: f"{each.summary}\n\n{each.frames}".rstrip() for rank, each in failures.items()})
+    blocks, shown = [], set()
+    for text, ranks in groups.items():
+        failure = failures[ranks[0]]
+        blocks.append(f"{format_ranks(ranks)} raised {failure.summary if failure.frames in shown else text}")
+        shown.add(failure.frames)
+    return "\n\n".join(blocks), sorted(failures)
+
+
+def _plural(cause: str, ranks: list[int]) -> str:
+    return cause.replace("was ", "were ", 1) if len(ranks) > 1 else cause
+
+
+def _follow_on(hub: Hub, job: Job, at_fault: list[int]) -> str:
+    """The errors that only follow from the first, folded into a line."""
+    stopped = [rank for rank, each in job.outcomes.items() if each.failure and rank not in at_fault]
+    lines = [f"Stopped because of this: {format_ranks(stopped)}."] if stopped else []
+    if hub.unresponsive:
+        lines.append(f"Still busy: {format_ranks(hub.unresponsive)}.")
+    return "\n".join(lines)
+
+
+def _state(hub: Hub, job: Job, repair: Repair) -> str:
+    if hub.refusal:
+        told = any(hub.refusal in failure.summary for failure in _root_causes(job).values())
+        return "" if told else f"{hub.refusal} Until then, cluster.pull() still reads the living ranks."
+    if repair.clear_gradients:
+        return "The step is undone: its gradients were cleared on every rank. Everything else is kept."
+    if any(outcome.stopped for outcome in job.outcomes.values()) or job.diagnosis:
+        return "The ranks are free again, with their variables and gradients."
+    return ""

@@ -1,0 +1,148 @@
+"""Private parts of c10d that a process group written in Python needs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+from torch.distributed import distributed_c10d
+
+# A rank may wait as long as it likes for a slow one. Deadlocks are found without a clock.
+NO_TIMEOUT = timedelta(days=20)
+_PLUGIN = "parakit_guard"
+
+# The names of a method before and after torch 2.13.
+_FORMER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
+
+
+class GroupRequest(NamedTuple):
+    """A group that torch is about to make. `numbered` ones are named by a counter that all ranks advance."""
+
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    numbered: bool
+
+
+class PythonGroup(dist.ProcessGroup):
+    """A base that answers to every name under which torch's versions call a process group."""
+
+    def __init__(self, rank: int, size: int, backend: str, devices: list[str]) -> None:
+        super().__init__(rank, size)  # type: ignore[arg-type, call-arg]
+        self._backend_name, self._devices = backend, [torch.device(device) for device in devices]
+        self._name = self._description = ""
+
+    def __init_subclass__(cls) -> None:
+        for name, former in _FORMER_NAMES.items():
+            setattr(cls, former, getattr(cls, name))
+
+    def getBackendName(self) -> str:
+        return _PLUGIN  # Under gloo's name, DDP's logger would look for gloo's options.
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _get_backend_name(self) -> str:
+        return self._backend_name
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return self._devices
+
+
+class PythonWork(dist.Work):
+    """A base for the handle of a collective."""
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+def method_of(group: dist.ProcessGroup, name: str) -> Callable[..., Any]:
+    """A stock group's method, by its newest name."""
+    return getattr(group, name, None) or getattr(group, _FORMER_NAMES[name])
+
+
+def stock_group(backend: str, store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """A gloo or NCCL group that torch's tables do not know. All its members must make it together."""
+    group = dist.ProcessGroup(store, rank, size)
+    inner: Any
+    if backend == "nccl":
+        options = native.ProcessGroupNCCL.Options()
+        options._timeout = NO_TIMEOUT
+        device, kind = "cuda", dist.ProcessGroup.BackendType.NCCL
+        inner = native.ProcessGroupNCCL(store, rank, size, options)
+    else:
+        device, kind = "cpu", dist.ProcessGroup.BackendType.GLOO
+        inner = native.ProcessGroupGloo(store, rank, size, NO_TIMEOUT)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device), kind, inner)
+    return group
+
+
+def intercept_groups(
+    announce: Callable[[GroupRequest], None], make: Callable[[GroupRequest], PythonGroup]
+) -> None:
+    """From now on every gloo or NCCL group comes from `make`, and still goes by its backend's name.
+
+    `announce` is called first, on the ranks outside the group too.
+    """
+    stock_helper = distributed_c10d._new_process_group_helper
+    parameters = inspect.signature(stock_helper)
+    requests: dict[str, GroupRequest] = {}
+    dist.Backend.register_backend(
+        _PLUGIN,
+        lambda options, _: make(requests[options.group_id]),
+        extended_api=True,
+        devices=["cpu", "cuda"],
+    )
+
+    @functools.wraps(stock_helper)
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        given = parameters.bind(*args, **kwargs).arguments
+        backend, name = given["backend"], given["group_name"]
+        if "gloo" not in backend and "nccl" not in backend:
+            return stock_helper(**given)
+        members = tuple(given["global_ranks_in_group"] or range(given["group_size"]))
+        requests[name] = GroupRequest(name, members, backend, name.isdigit() and dist.is_initialized())
+        try:
+            announce(requests[name])
+            group, store = stock_helper(**{**given, "backend": dist.Backend(_PLUGIN), "device_id": None})
+        finally:
+            del requests[name]
+        if isinstance(group, PythonGroup):
+            distributed_c10d._world.pg_map[group] = (backend, store)
+            distributed_c10d._world.pg_backend_config[group] = str(distributed_c10d.BackendConfig(backend))
+        return group, store
+
+    distributed_c10d._new_process_group_helper = helper
+
+
+def set_group_count(count: int) -> None:
+    """Sets the counter that names the next group."""
+    distributed_c10d._world.group_count = count
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of a function."""
+    return torch._disable_dynamo(function)

@@ -23,6 +23,7 @@ _OWN_FRAMES = re.compile(r'  File "[^"\n]*rank.(shell|main)\.py".*|Extension mod
 def preload() -> None:
     """Imports once what every rank would import, without touching CUDA or starting a thread."""
     gc.disable()
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # The usual check would start CUDA.
     from parakit.cluster.rank import main
 
     main.prepare()

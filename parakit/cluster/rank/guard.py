@@ -139,7 +139,7 @@ class GuardedGroup(c10d.PythonGroup):
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         return self._point_to_point("recv", tensors, None, tag)
 
-    @c10d.outside_compiler
+    @torch.compiler.disable
     def _collective(self, method: str, signature: Signature, written: Any, *arguments: Any) -> Any:
         results, opts = list(leaves(written)), arguments[-1]
         if "nccl" in self._request.backend and any(tensor.is_cuda for tensor in leaves(arguments)):
@@ -157,7 +157,7 @@ class GuardedGroup(c10d.PythonGroup):
 
         return self._submit(signature, transfer, results, _is_blocking(opts))
 
-    @c10d.outside_compiler
+    @torch.compiler.disable
     def _point_to_point(self, operation: str, tensors: list[Tensor], peer: int | None, tag: int) -> Any:
         members = self._request.members
         if peer is not None and (peer == self.rank() or not 0 <= peer < len(members)):

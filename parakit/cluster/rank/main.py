@@ -46,8 +46,6 @@ _TICKS_A_REPORT = 10
 
 def prepare() -> None:
     """What the keeper does once, before it forks any rank."""
-    import torch._dynamo  # noqa: F401  # Every optimizer and DTensor imports it, which takes seconds.
-
     RankShell.create()
 
 

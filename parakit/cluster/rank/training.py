@@ -20,7 +20,6 @@ from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
 from parakit.cluster.rank.operations import Operations
 from parakit.tensors.compat import steps
-from parakit.tensors.compat.c10d import outside_compiler
 
 
 class Training:
@@ -32,8 +31,8 @@ class Training:
         self._counts: Counter[str] = Counter()
         self._mark_random_state()
         steps.around_backward(self._backward)
-        register_optimizer_step_pre_hook(outside_compiler(self._before_step))
-        register_optimizer_step_post_hook(outside_compiler(self._after_step))
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+        register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
         for owner in (torch.optim.Optimizer, torch.nn.Module):
             self._count_calls(owner, "zero_grad", "zero_grad", lambda _: True)
         for owner in vars(lr_scheduler).values():
@@ -62,7 +61,7 @@ class Training:
         return "forward" if steps.FORWARD_CODE in codes | self._interrupts.stopped_in else None
 
     def rewind_random_state(self) -> None:
-        """Ranks that got different ways into a step have drawn different amounts; dropout needs them alike."""
+        """Ranks that stopped at different points have drawn different amounts; dropout needs them alike."""
         if torch.initial_seed() == self._seed:
             torch.set_rng_state(self._random_state)
         else:

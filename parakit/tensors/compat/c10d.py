@@ -141,8 +141,3 @@ def intercept_groups(
 def set_group_count(count: int) -> None:
     """Sets the counter that names the next group."""
     distributed_c10d._world.group_count = count
-
-
-def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps torch.compile out of a function."""
-    return torch._disable_dynamo(function)

@@ -55,6 +55,12 @@ class Survey(ABC):
         """Equal for tensors that may be folded together."""
         return self.specs[name], name in self.ties
 
+    def stored_name(self, name: str) -> str | None:
+        """The name that a tensor's chunks go by in `source`, if it has any."""
+        if self.source is None or name not in self.source.tensors:
+            return None
+        return self.source.ties.get(name, name)
+
     def detail(self, name: str) -> int:
         """How much there is to see in a tensor."""
         return len(self.specs[name].shards().boxes)
@@ -166,7 +172,7 @@ class LoadSurvey(Survey):
 
     def scene(self, name: str) -> Scene:
         read_as, sides = self._reading(name), []
-        stored_name = self._stored_name(name)
+        stored_name = self.stored_name(name)
         if stored_name is not None:
             chunks = self.source.chunks(stored_name)
             sides.append(Side.stored("Saved", self.source.tensors[stored_name], chunks))
@@ -193,7 +199,7 @@ class LoadSurvey(Survey):
         return [_name_meshes(self.source.tensors.values()), _name_meshes(self.plan.target.values())]
 
     def saved_spec(self, name: str) -> TensorSpec | None:
-        stored_name = self._stored_name(name)
+        stored_name = self.stored_name(name)
         return None if stored_name is None else self.source.tensors[stored_name]
 
     def likeness(self, name: str) -> Hashable:
@@ -216,11 +222,9 @@ class LoadSurvey(Survey):
             return name
         return None if name in self._troubled else self._read_as.get(self.ties.get(name, name))
 
-    def _stored_name(self, name: str) -> str | None:
+    def stored_name(self, name: str) -> str | None:
         read_as = self._reading(name)
-        if read_as is not None:
-            return self.plan.stored_names[read_as]
-        return self.source.ties.get(name, name) if name in self.source.tensors else None
+        return super().stored_name(name) if read_as is None else self.plan.stored_names[read_as]
 
 
 def survey_of(subject: Subject) -> Survey:

@@ -1,0 +1,219 @@
+"""`explore`: the widget that browses a model, a checkpoint or a plan."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import anywidget
+import traitlets
+from IPython import get_ipython
+
+from parakit.errors import ParakitError, ShardingError
+from parakit.geometry.layout import Layout
+from parakit.geometry.mesh import Mesh
+from parakit.views import text
+from parakit.views.subjects import Subject, resolve
+from parakit.views.survey import survey_of
+from parakit.views.widget import front_end
+from parakit.views.widget.answers import Answers, pack
+from parakit.views.widget.entries import read_layout, read_mesh
+from parakit.views.widget.selection import complete
+from parakit.views.widget.what_if import WhatIf
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from parakit.sharding.plan import ShardingPlan
+
+Scope = Literal["tensor", "layers", "all"]
+
+_PART = 900_000  # characters of one message: two of them, and the front end's code, stay under 2 MB
+_MOST_PIECES_SENT, _MOST_PIECES_IN_A_PAGE = 40_000, 1_000_000
+_QUESTIONS = ("overview", "scene", "pieces", "costs", "traffic", "code")
+
+
+class Explorer(anywidget.AnyWidget):
+    """The widget that `explore` returns. `plan` and `selection` can be read, set and `observe`d.
+
+    `plan` is what is shown: the subject, and after an edit the load plan for the edited target.
+    `selection` is a dict of `tensor`, `side` ("chunk" as saved, "shard" as held), `rank`, and `box`, the
+    index of one of that side's boxes. Keys that are left out are filled in.
+
+    >>> saved = {"w": pk.TensorSpec((120,), "float32", pk.Layout(pk.Mesh(dp=4), "dp"))}
+    >>> explorer = pk.explore(saved)
+    >>> explorer.set_mesh(pk.Mesh(dp=3))
+    >>> [read.sizes for read in explorer.plan.reads(1)]
+    [(20,), (20,)]
+    >>> explorer.selection = {"tensor": "w", "rank": 1}
+    >>> explorer.selection
+    {'tensor': 'w', 'side': 'shard', 'rank': 1, 'box': None}
+    """
+
+    _esm = front_end.module("notebook.js")
+    _css = front_end.style()
+
+    plan = traitlets.Any()
+    selection = traitlets.Any().tag(sync=True)
+    # The answers that the first paint needs, so that it does not wait for a kernel that is busy.
+    _opening = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, subject: Any, *, tensor: str | None = None) -> None:
+        self._revision = 0
+        self._what_if = WhatIf(resolve(subject))
+        self._study(self._what_if.original)
+        selection = complete(self._survey, {"tensor": tensor})
+        super().__init__(plan=self._what_if.original, selection=selection, _opening=self._open(selection))
+        self.observe(self._redraw, "plan")
+        self.on_msg(self._reply)
+
+    @property
+    def code(self) -> str:
+        """Python that builds the target on show, as `target`."""
+        return self._answers.code()
+
+    def set_mesh(self, mesh: Mesh | str) -> None:
+        """Plans a load on this mesh. Layouts keep the axes that it has; with none in common, they split rows."""
+        self._apply(self._with_mesh(self._what_if, mesh))
+
+    def set_layout(self, tensor: str, layout: Layout | str, *, scope: Scope = "tensor") -> None:
+        """Plans a load with this layout for a tensor, for its like in all `"layers"`, or for `"all"` tensors."""
+        self._apply(self._with_layout(self._what_if, tensor, layout, scope))
+
+    def reset(self) -> None:
+        """Drops every edit."""
+        self._apply(WhatIf(self._what_if.original))
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row a tensor, with the bytes that it costs all ranks."""
+        import pandas as pd
+
+        survey = self._survey
+        rows = [
+            (spec.shape, spec.dtype, repr(spec.layout), *survey.bytes_of(name))
+            for name, spec in survey.specs.items()
+        ]
+        columns = ["shape", "dtype", "layout", *(f"bytes_{what}" for what in survey.bytes_by_rank)]
+        return pd.DataFrame(rows, pd.Index(list(survey.specs), name="name"), columns)
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Writes one page that browses the plan with no kernel and no network, and returns its path."""
+        answers = Answers(self._survey, most_pieces=_MOST_PIECES_IN_A_PAGE)
+        packed = {question: pack(getattr(answers, question)()) for question in ("overview", "costs", "code")}
+        packed |= {f"scene {n}": pack(answers.scene(n)) for n in sorted(set(answers.scene_numbers.values()))}
+        title = f"{self._survey.title}: {' → '.join(self._survey.meshes)}"
+        file = Path(path).expanduser()
+        page = front_end.page(text.printable(title), {"answers": packed, "selection": self.selection})
+        file.write_text(page, encoding="utf-8", newline="\n")
+        return file
+
+    @traitlets.validate("plan")
+    def _resolve_plan(self, proposal: Any) -> Subject:
+        subject = resolve(proposal.value)
+        if subject is not self._subject:
+            self._study(subject)
+            self._what_if = WhatIf(subject)
+        return subject
+
+    @traitlets.validate("selection")
+    def _complete_selection(self, proposal: Any) -> dict[str, Any]:
+        return complete(self._survey, proposal.value)
+
+    def _study(self, subject: Subject) -> None:
+        survey = survey_of(subject)
+        survey.find(None)
+        self._subject, self._survey = subject, survey
+        self._answers = Answers(survey, most_pieces=_MOST_PIECES_SENT)
+
+    def _redraw(self, _change: Any) -> None:
+        tensor, side, rank = (self.selection[key] for key in ("tensor", "side", "rank"))
+        try:
+            selection = complete(self._survey, {"tensor": tensor, "side": side, "rank": rank})
+        except ShardingError:
+            selection = complete(self._survey, {"tensor": tensor if tensor in self._survey.specs else None})
+        with self.hold_sync():
+            self._opening = self._open(selection)
+            self.selection = selection
+
+    def _open(self, selection: dict[str, Any]) -> dict[str, Any]:
+        self._revision += 1
+        number = self._answers.scene_numbers[selection["tensor"]]
+        answers = {"overview": self._answers.overview(), f"scene {number}": self._answers.scene(number)}
+        packed = {question: pack(answer) for question, answer in answers.items()}
+        small = {question: answer for question, answer in packed.items() if len(answer) <= _PART}
+        return {"revision": self._revision, "edited": self._what_if.is_edited, "answers": small}
+
+    def _with_mesh(self, what_if: WhatIf, mesh: Mesh | str) -> WhatIf:
+        return what_if.with_mesh(mesh if isinstance(mesh, Mesh) else read_mesh(mesh))
+
+    def _with_layout(self, what_if: WhatIf, tensor: str, layout: Layout | str, scope: str) -> WhatIf:
+        name, specs = self._survey.find(tensor), what_if.specs
+        if not isinstance(layout, Layout):
+            layout = read_layout(layout, what_if.mesh_for(name))
+        if scope == "all":
+            return what_if.with_layout(specs, layout)
+        if scope not in ("tensor", "layers"):
+            raise ShardingError(f"scope={scope!r} is unknown. Use 'tensor', 'layers' or 'all'.")
+        if name not in specs:
+            raise ShardingError(f"{name!r} is not in the target, so it has no layout to change.")
+        layout.check(specs[name].shape)
+        return what_if.with_layout(what_if.layers_like(name) if scope == "layers" else [name], layout)
+
+    def _apply(self, what_if: WhatIf) -> None:
+        subject = what_if.plan() if what_if.is_edited else what_if.original
+        self._study(subject)
+        self._what_if = what_if
+        self.plan = subject
+
+    def _edit(self, mesh: str | None, tensor: str, layout: str | None, scope: str) -> None:
+        """Both fields at once, since a new layout may name an axis of a new mesh."""
+        what_if = self._what_if if mesh is None else self._with_mesh(self._what_if, mesh)
+        self._apply(what_if if layout is None else self._with_layout(what_if, tensor, layout, scope))
+
+    def _reply(self, _widget: Any, request: Any, _buffers: Any) -> None:
+        question, *arguments = request["question"]
+        handlers = {name: getattr(self._answers, name) for name in _QUESTIONS}
+        try:
+            if question in handlers and request["revision"] != self._revision:
+                raise ShardingError("The plan has changed meanwhile.")
+            packed = pack({**handlers, "edit": self._edit, "reset": self.reset}[question](*arguments))
+        except Exception as error:
+            self.send({"id": request["id"], "error": str(error)[:2000]})
+            if not isinstance(error, ParakitError):
+                raise
+        else:
+            for start in range(0, len(packed), _PART):
+                last = start + _PART >= len(packed)
+                self.send({"id": request["id"], "part": packed[start : start + _PART], "last": last})
+
+    def _repr_mimebundle_(self, **_options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The widget, with a picture and text for wherever no kernel is attached."""
+        from parakit.views.figures.pages import Focus, survey_page
+
+        rank = self.selection["rank"] if self.selection["side"] == "shard" else None
+        data, metadata = survey_page(self._survey, self.selection["tensor"], Focus(rank=rank)).bundle()
+        if hasattr(get_ipython(), "kernel"):
+            view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
+            data["application/vnd.jupyter.widget-view+json"] = view
+        return data, metadata
+
+    def __repr__(self) -> str:
+        return text.printable(f"<Explorer: {text.headline(self._survey)}>")
+
+
+def explore(subject: Any, plan: ShardingPlan | None = None, *, tensor: str | None = None) -> Explorer:
+    """A widget that browses a subject's tensors, their boxes and their costs. It reads only metadata.
+
+    The subject is a load plan, a save plan, a checkpoint or its path, a mapping of specs, or a model with
+    the `plan` that would shard it. For a model on the ranks, pass `cluster.specs("model")`. `tensor` is the
+    one that is open at first.
+
+    >>> saved = {"w": pk.TensorSpec((120,), "float32", pk.Layout(pk.Mesh(dp=4), "dp"))}
+    >>> explorer = pk.explore(pk.plan_load(saved, pk.Layout(pk.Mesh(dp=3), "dp")))
+    >>> explorer
+    <Explorer: Load plan, dp=4 → dp=3: 1 tensor, 480 B needed, 720 B read, 240 B at most a rank>
+    >>> explorer.to_html("plan.html").name
+    'plan.html'
+    """
+    return Explorer(resolve(subject, plan), tensor=tensor)

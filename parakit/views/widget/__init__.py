@@ -1,0 +1,1 @@
+"""The Python half of the explorer. Its front end is in widgets/."""

@@ -6,6 +6,7 @@ python -m benchmarks.embeddings [case ...], where a case is any part of a row's 
 from __future__ import annotations
 
 import importlib.util
+import logging
 import statistics
 import sys
 import time
@@ -72,7 +73,7 @@ def training_step(module: nn.Module, forward: Step) -> Step:
     return step
 
 
-def with_parakit(case: Case) -> Step:
+def with_parakit(case: Case, *, together: bool) -> Step:
     def table(index: int) -> nn.Module:
         if case.ids_a_bag:
             return nn.EmbeddingBag.from_pretrained(case.weight(index), freeze=False, mode="sum")
@@ -85,6 +86,8 @@ def with_parakit(case: Case) -> Step:
     inputs = [
         (ids, lengths.cumsum(0) - lengths) if case.ids_a_bag else (ids,) for ids, lengths in case.batch()
     ]
+    if together:
+        return training_step(tables, lambda: torch.cat(pk.look_up(tables, inputs), 1))
     return training_step(tables, lambda: torch.cat([t(*x) for t, x in zip(tables, inputs, strict=True)], 1))
 
 
@@ -138,21 +141,24 @@ def with_dtensor(case: Case) -> Step:
 
 
 def measure(cases: list[Case]) -> list[list[float]]:
-    """The median seconds of our step and the peer's, taken in turns, for each case."""
+    """For each case, the median seconds of a step: through look_up, table by table, and the peer's."""
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     results = []
     for case in cases:
-        steps = [with_parakit(case), (with_torchrec if case.ids_a_bag else with_dtensor)(case)]
-        times: list[list[float]] = [[], []]
+        peer = with_torchrec if case.ids_a_bag else with_dtensor
+        steps = [with_parakit(case, together=True), with_parakit(case, together=False), peer(case)]
+        times: list[list[float]] = [[] for _ in steps]
         for turn in range(WARM_UP + STEPS):
             outputs = []
-            for side in (turn % 2, 1 - turn % 2):
+            for side in ((turn + offset) % len(steps) for offset in range(len(steps))):
                 dist.barrier()
                 start = time.perf_counter()
                 outputs.append(steps[side]())
                 dist.barrier()
                 times[side].append(time.perf_counter() - start)
-            torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+            outputs = [output.sort().values for output in outputs]  # torchrec orders tables by rank.
+            torch.testing.assert_close(outputs[1:], outputs[:-1], rtol=1e-4, atol=1e-4)
         results.append([statistics.median(side[WARM_UP:]) for side in times])
     return results
 
@@ -162,14 +168,12 @@ def main(wanted: list[str]) -> None:
     if importlib.util.find_spec("torchrec") is None:
         print("torchrec is not installed, so only the case against DTensor runs.\n")
         cases = [case for case in cases if not case.ids_a_bag]
-    print(f"| Embedding step, SGD, {RANKS} ranks | parakit | peer | ratio | target |\n|---|---|---|---|---|")
-    for case, (ours, theirs) in zip(cases, run_ranks(RANKS, measure, cases, timeout=900)[0], strict=True):
+    print(f"| Embedding step, SGD, {RANKS} ranks | peer | `look_up` | table by table |\n|---|---|---|---|")
+    for case, (*ours, theirs) in zip(cases, run_ranks(RANKS, measure, cases, timeout=900)[0], strict=True):
+        cells = [f"{t * 1e3:.1f} ms, {t / theirs:.2f}×, {'met' if t <= theirs else 'missed'}" for t in ours]
         peer = "torchrec" if case.ids_a_bag else "DTensor"
-        verdict = "met" if ours <= theirs else "missed"
-        print(
-            f"| {case.name} | {ours * 1e3:.1f} ms | {peer} {theirs * 1e3:.1f} ms | {ours / theirs:.2f} "
-            f"| ≤ 1: {verdict} |"
-        )
+        print(f"| {case.name} | {peer} {theirs * 1e3:.1f} ms | {' | '.join(cells)} |")
+    print("\nTarget: no slower than the peer.")
 
 
 if __name__ == "__main__":

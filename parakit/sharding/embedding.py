@@ -10,7 +10,8 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.text import format_ranks
-from parakit.sharding.embedding_lookup import Lookup, Table, spanned_axes
+from parakit.sharding.embedding_call import Share, Table, spanned_axes
+from parakit.sharding.embedding_lookup import Lookup
 from parakit.sharding.styles import Colwise, Rowwise, Style, Tablewise
 
 _REFUSED_OPTIONS = {
@@ -62,7 +63,7 @@ def shard_table(
     Its gradient is `grad_scale` times the sum over those `batch` axes that the lookup spans.
     """
     assert is_table(module)
-    module.forward = Lookup(name, module, style, mesh, batch, grad_scale)  # type: ignore[method-assign]
+    module.forward = Lookup(Share(name, module, style, mesh, batch, grad_scale))  # type: ignore[method-assign]
 
 
 def table_traffic(
@@ -73,11 +74,10 @@ def table_traffic(
     axes = spanned_axes(style, mesh)
     ranks = mesh.axis_size(axes)
     vectors = tokens * module.embedding_dim * module.weight.element_size()
-    if not isinstance(style, Tablewise) and style.axis not in batch:
-        return [(axes, "all_reduce" if isinstance(style, Rowwise) else "all_gather", vectors)]
     ids = lengths = 8 * tokens * (ranks if isinstance(style, Colwise) else 1)
     if isinstance(module, nn.Embedding):
         lengths = 0
     elif isinstance(style, Rowwise):  # Every owner of rows answers for every bag.
         lengths, vectors = lengths * ranks, vectors * ranks
-    return [(axes, "all_to_all", ids + lengths + 2 * vectors)]
+    ids_travel = mesh.axis_size([axis for axis in axes if axis in batch]) > 1
+    return [(axes, "all_to_all", ids + lengths + 2 * vectors if ids_travel else vectors)]

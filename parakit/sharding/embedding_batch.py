@@ -1,36 +1,51 @@
-"""A rank's ids in one checked form, and their division among the ranks that hold a table's rows."""
+"""A rank's ids in one checked form, and their division among the ranks that hold a table's rows.
+
+This is done on the host and in NumPy: the sizes of the messages are needed there, and a model with many
+tables would otherwise spend its time starting small torch operations.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+import zlib
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from parakit.errors import ShardingError
+from parakit.geometry.mesh import Ints
+
+NOTHING: Ints = np.empty(0, np.int64)
 
 
 class IdError(ShardingError, IndexError):
     """An id that its table does not have."""
 
 
-@dataclass
-class Batch:
-    """Flat ids. For bags also how many are in each, and perhaps a weight for each id."""
+class Batch(NamedTuple):
+    """Flat ids, where each stood in the input, and for bags how many are in each."""
 
-    ids: Tensor
-    lengths: Tensor | None = None
-    weights: Tensor | None = None
+    ids: Ints
+    places: Ints
+    lengths: Ints | None = None
 
     @property
     def outputs(self) -> int:
         """The number of vectors that it asks for."""
         return len(self.ids if self.lengths is None else self.lengths)
 
+    def digest(self) -> int:
+        """A checksum of the ids and their bags."""
+        return zlib.crc32(NOTHING if self.lengths is None else self.lengths, zlib.crc32(self.ids.tobytes()))
 
-def read_ids(table: nn.Embedding, input: Tensor) -> Batch:
-    """The arguments of an Embedding, checked."""
-    return Batch(_checked_ids(table, input))
+
+def read_ids(table: nn.Embedding, input: Tensor) -> tuple[Batch, tuple[int, ...], None]:
+    """Checks the arguments of an Embedding. Returns the batch, the shape of its ids, and no weights."""
+    ids = _checked_ids(table, input)
+    return Batch(ids.ravel(), np.arange(ids.size)), ids.shape, None
 
 
 def read_bags(
@@ -38,80 +53,76 @@ def read_bags(
     input: Tensor,
     offsets: Tensor | None = None,
     per_sample_weights: Tensor | None = None,
-) -> Batch:
-    """The arguments of an EmbeddingBag, checked, without the padding ids."""
+) -> tuple[Batch, tuple[int, ...], Tensor | None]:
+    """Checks the arguments of an EmbeddingBag. Returns the batch without padding, its shape, and weights."""
     ids, weights = _checked_ids(table, input), per_sample_weights
-    if input.ndim == 2 and offsets is None:
-        lengths = ids.new_full(input.shape[:1], input.shape[1])
-    elif input.ndim == 1 and offsets is not None:
-        lengths = _lengths(offsets, len(ids), table.include_last_offset).to(ids.device)
+    if ids.ndim == 2 and offsets is None:
+        lengths = np.full(ids.shape[0], ids.shape[1])
+    elif ids.ndim == 1 and offsets is not None:
+        lengths = _lengths(_integers("offsets", offsets), len(ids), table.include_last_offset)
     else:
         raise ShardingError(
-            f"it got {input.ndim}-D ids {'without' if offsets is None else 'with'} offsets. "
+            f"it got {ids.ndim}-D ids {'without' if offsets is None else 'with'} offsets. "
             "Pass 1-D ids with offsets, or 2-D ids without."
         )
     if weights is not None:
         if table.mode != "sum":
             raise ShardingError(f"per_sample_weights need mode='sum', but its mode is {table.mode!r}.")
-        if weights.shape != input.shape or weights.dtype != table.weight.dtype:
+        if weights.shape != ids.shape or weights.dtype != table.weight.dtype:
             raise ShardingError(
-                f"per_sample_weights need the ids' shape {tuple(input.shape)} and the table's "
-                f"{table.weight.dtype}, but have {tuple(weights.shape)} and {weights.dtype}."
+                f"per_sample_weights need the ids' shape {ids.shape} and the table's {table.weight.dtype}, "
+                f"but have {tuple(weights.shape)} and {weights.dtype}."
             )
-        weights = weights.reshape(-1)
-    if table.padding_idx is not None:
-        kept = ids != table.padding_idx
-        lengths = torch.bincount(_bag_of_each_id(lengths, len(ids))[kept], minlength=len(lengths))
-        ids, weights = ids[kept], None if weights is None else weights[kept]
-    return Batch(ids, lengths, weights)
+        weights = weights.reshape(-1).to(table.weight.device)
+    ids = ids.ravel()
+    if table.padding_idx is None:
+        return Batch(ids, np.arange(len(ids)), lengths), lengths.shape, weights
+    places = np.flatnonzero(ids != table.padding_idx)
+    lengths = np.bincount(bag_of_each_id(lengths)[places], minlength=len(lengths))
+    return Batch(ids[places], places, lengths), lengths.shape, weights
 
 
-def by_owner(batch: Batch, rows: int, owners: int) -> tuple[list[Batch], Tensor]:
-    """What to ask of each owner of `rows` consecutive rows, and the places in `batch` of those ids.
+def by_owner(batch: Batch, rows: int, owners: int) -> list[Batch]:
+    """What to ask of each owner of `rows` consecutive rows. Its ids count from that owner's first row.
 
-    The ids count from their owner's first row. Every owner gets every bag, so some of those are empty.
+    Every owner gets every bag, so some of those are empty.
     """
     owner = batch.ids // rows
-    order = owner.to(torch.uint8 if owners <= 256 else torch.int32).argsort(stable=True)
-    counts = torch.bincount(owner, minlength=owners).tolist()
-    ids = batch.ids.sub(owner, alpha=rows).index_select(0, order)
-    requests = [Batch(part) for part in ids.split(counts)]
-    if batch.lengths is not None:
-        bags = len(batch.lengths)
-        cells = _bag_of_each_id(batch.lengths, len(ids)).add_(owner, alpha=bags)
-        table = torch.bincount(cells, minlength=owners * bags).view(owners, bags)
-        for request, lengths in zip(requests, table, strict=True):
-            request.lengths = lengths
-    if batch.weights is not None:
-        for request, weights in zip(requests, batch.weights[order].split(counts), strict=True):
-            request.weights = weights
-    return requests, order
+    order = owner.astype(np.min_scalar_type(owners)).argsort(kind="stable")  # Narrow keys get a radix sort.
+    ids, places = (batch.ids - owner * rows)[order], batch.places[order]
+    ends = itertools.accumulate(np.bincount(owner, minlength=owners).tolist(), initial=0)
+    parts = [slice(*span) for span in itertools.pairwise(ends)]
+    if batch.lengths is None:
+        return [Batch(ids[part], places[part]) for part in parts]
+    bags = len(batch.lengths)
+    cells = np.bincount(owner * bags + bag_of_each_id(batch.lengths), minlength=owners * bags)
+    lengths = cells.reshape(owners, bags)
+    return [Batch(ids[part], places[part], row) for part, row in zip(parts, lengths, strict=True)]
 
 
-def _checked_ids(table: nn.Embedding | nn.EmbeddingBag, input: Tensor) -> Tensor:
-    _check_integers("ids", input)
-    if input.device.type != table.weight.device.type:
-        raise ShardingError(f"its ids are on {input.device}. Move them to {table.weight.device}.")
-    ids = input.reshape(-1).long()
-    if len(ids):
-        for extreme in map(int, ids.aminmax()):
-            if not 0 <= extreme < table.num_embeddings:
-                raise IdError(
-                    f"id {extreme} is out of range. The table has {table.num_embeddings:,} rows, "
-                    f"so ids run from 0 to {table.num_embeddings - 1}."
-                )
+def bag_of_each_id(lengths: Ints) -> Ints:
+    """For the ids in bags of these lengths, the number of each one's bag."""
+    return np.arange(len(lengths)).repeat(lengths)
+
+
+def _checked_ids(table: nn.Embedding | nn.EmbeddingBag, input: Tensor) -> Ints:
+    ids, rows = _integers("ids", input), table.num_embeddings
+    if ids.size and ids.view(np.uint64).max() >= rows:  # Without their sign, negative ids are the largest.
+        raise IdError(
+            f"id {ids.min() if ids.min() < 0 else ids.max()} is out of range. The table has {rows:,} rows, "
+            f"so ids run from 0 to {rows - 1}."
+        )
     return ids
 
 
-def _lengths(offsets: Tensor, count: int, include_last: bool) -> Tensor:
-    _check_integers("offsets", offsets)
+def _lengths(offsets: Ints, count: int, include_last: bool) -> Ints:
     if offsets.ndim != 1:
-        raise ShardingError(f"its offsets must be 1-D, but have shape {tuple(offsets.shape)}.")
-    bounds = offsets.long() if include_last else torch.cat([offsets.long(), offsets.new_tensor([count])])
-    lengths = bounds.diff()
-    if not len(bounds) or bounds[0] != 0 or bounds[-1] != count or (lengths < 0).any():
+        raise ShardingError(f"its offsets must be 1-D, but have shape {offsets.shape}.")
+    bounds = offsets if include_last else np.concatenate([offsets, [count]])
+    lengths = bounds[1:] - bounds[:-1]
+    if not len(bounds) or bounds[0] != 0 or bounds[-1] != count or lengths.min(initial=0) < 0:
         end = "end at" if include_last else "never pass"
-        shown = ", ".join(map(str, offsets[:12].tolist())) + (", ..." if len(offsets) > 12 else "")
+        shown = ", ".join(map(str, offsets[:12])) + (", ..." if len(offsets) > 12 else "")
         raise ShardingError(
             f"its offsets must start at 0, never fall, and {end} the number of ids, {count}. "
             f"They are [{shown}]."
@@ -119,13 +130,11 @@ def _lengths(offsets: Tensor, count: int, include_last: bool) -> Tensor:
     return lengths
 
 
-def _check_integers(what: str, value: object) -> None:
-    if isinstance(value, Tensor) and (value.is_nested or hasattr(value, "device_mesh")):
-        raise ShardingError(f"its {what} must be a plain tensor, not a nested or distributed one.")
+def _integers(what: str, value: object) -> Ints:
+    """A copy, so that the caller may reuse the tensor before the backward pass."""
     if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64):
         kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
         raise ShardingError(f"its {what} must be an int64 or int32 tensor, not {kind}.")
-
-
-def _bag_of_each_id(lengths: Tensor, count: int) -> Tensor:
-    return torch.repeat_interleave(lengths, output_size=count)
+    if value.is_nested or isinstance(value, DTensor):
+        raise ShardingError(f"its {what} must be a plain tensor, not a nested or distributed one.")
+    return value.cpu().numpy().astype(np.int64, order="C")

@@ -1,245 +1,164 @@
-"""The forward pass of a sharded table: ids travel to the ranks that hold the rows, and vectors come back."""
+"""The forward pass of sharded tables: ids travel to the ranks that hold the rows, and vectors come back."""
 
 from __future__ import annotations
 
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parakit.errors import ShardingError
-from parakit.geometry.mesh import Mesh
-from parakit.sharding.collectives import Axis, chunk_sizes
-from parakit.sharding.embedding_batch import Batch, IdError, by_owner, read_bags, read_ids
-from parakit.sharding.styles import Colwise, Rowwise, Style, Tablewise
-from parakit.tensors.compat.dtensor import trained_piece
-from parakit.tensors.groups import gather_values
-
-Table = nn.Embedding | nn.EmbeddingBag
-_UNWEIGHTED, _WEIGHTED, _LEARNED_WEIGHTS = range(3)
-
-
-def spanned_axes(style: Style, mesh: Mesh) -> tuple[str, ...]:
-    """The axes along which ranks take part in one lookup."""
-    return mesh.axis_names if isinstance(style, Tablewise) else (style.axis,)
-
-
-class _Notice(NamedTuple):
-    """What a rank tells each of the others before any ids move."""
-
-    failed: int = 0
-    table: int = 0
-    ids: int = 0
-    outputs: int = 0
-    weighting: int = _UNWEIGHTED
-    digest: int = 0
+from parakit.geometry.mesh import Ints
+from parakit.sharding import unsynchronised
+from parakit.sharding.embedding_batch import NOTHING
+from parakit.sharding.embedding_call import Call, Notice, Parcels, Share
+from parakit.sharding.embedding_messages import Post, cut
+from parakit.tensors.compat.ddp import call_hooks
+from parakit.tensors.groups import process_group
 
 
 class Lookup:
     """Stands in for a table's `forward`. Every rank that it spans calls it, with a batch of any size."""
 
-    def __init__(
-        self, name: str, table: Table, style: Style, mesh: Mesh, batch: tuple[str, ...], scale: float
-    ) -> None:
-        self.name, self.table, self.style, self.mesh = name, table, style, mesh
-        self.axes = spanned_axes(style, mesh)
-        self.pooled = isinstance(table, nn.EmbeddingBag)
-        self.twin_axes = tuple(axis for axis in self.axes if axis not in batch and mesh.axis_size(axis) > 1)
-        self.in_place = not isinstance(style, Tablewise) and style.axis not in batch
-        # Twins bring the same ids. Where each of them asks for its vectors, the gradient comes that often.
-        self.scale = scale if self.in_place else scale / mesh.axis_size(self.twin_axes)
-        self.members = {rank: ranks for ranks in mesh.groups(self.axes) for rank in ranks}[dist.get_rank()]
-        self.rows = max(1, chunk_sizes(table.num_embeddings, len(self.members))[0])
-        self.columns = chunk_sizes(table.embedding_dim, len(self.members))
-        twins = [ranks for ranks in mesh.groups(self.twin_axes) if ranks[1:] and ranks[0] in self.members]
-        self.twins = [[self.members.index(rank) for rank in ranks] for ranks in twins]
-        self.signature = zlib.crc32(self._label().encode())
+    def __init__(self, share: Share) -> None:
+        self.share = share
 
-    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        axis = Axis(self.mesh, self.axes)
-        try:
-            read: Any = read_bags if self.pooled else read_ids
-            batch = read(self.table, input, *args, **kwargs)
-            requests, order = self._divide(batch)
-            notices = self._notices(batch, requests)
-        except Exception as error:
-            self._swap(axis, [_Notice(failed=1)] * axis.size)
-            raise self._failure(axis, error) from None
-        notices = self._swap(axis, notices)
-        self._check(axis, notices)
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _look_up_together([(self.share, args, kwargs)])[0]
 
-        if self.in_place:
-            vectors = self._look_up_in_place(axis, batch, requests[axis.index], order)
+
+def look_up(tables: Any, inputs: Any) -> Any:
+    """Calls several tables, with the collectives of one. It takes plain tables too, and just calls them.
+
+    `tables` and `inputs` are two lists, or two dicts by name (ModuleList and ModuleDict too). An input is
+    the ids, or a tuple of the table's arguments. It returns a list or a dict of outputs, as `inputs` is.
+
+    >>> tables = torch.nn.ModuleDict({"user": torch.nn.Embedding(9, 4), "seen": torch.nn.EmbeddingBag(9, 2)})
+    >>> ids, offsets = torch.tensor([3, 1, 4]), torch.tensor([0, 1])
+    >>> {name: out.shape for name, out in pk.look_up(tables, {"user": ids, "seen": (ids, offsets)}).items()}
+    {'user': torch.Size([3, 4]), 'seen': torch.Size([2, 2])}
+    """
+    if isinstance(inputs, Mapping) and isinstance(tables, Mapping | nn.ModuleDict):
+        if unknown := [name for name in inputs if name not in tables]:
+            raise ShardingError(f"There is no table {unknown[0]!r}. The tables are: {list(tables)}.")
+        names = [name for name in tables if name in inputs]  # The same order on every rank.
+        outputs = dict(
+            zip(names, look_up([tables[n] for n in names], [inputs[n] for n in names]), strict=True)
+        )
+        return {name: outputs[name] for name in inputs}
+    is_list = isinstance(tables, Iterable) and not isinstance(tables, Mapping | nn.ModuleDict)
+    if not is_list or not isinstance(inputs, Sequence) or len(tables := list(tables)) != len(inputs):
+        raise ShardingError("look_up takes two lists of the same length, or two dicts: tables, then inputs.")
+
+    results: dict[int, Tensor] = {}
+    together: dict[Any, dict[int, Any]] = {}
+    for index, (table, given) in enumerate(zip(tables, inputs, strict=True)):
+        args = tuple(given) if isinstance(given, tuple | list) else (given,)
+        lookup = vars(table).get("forward")
+        if isinstance(lookup, Lookup) and all(hook is unsynchronised.on_call for hook in call_hooks(table)):
+            unsynchronised.on_call(table)
+            kind = (lookup.share.mesh, lookup.share.axes, table.weight.dtype, lookup.share.ids_travel)
+            together.setdefault(kind, {})[index] = (lookup.share, args, {})
         else:
-            vectors = self._look_up_remotely(axis, batch, requests, order, notices)
-        if batch.lengths is None:
-            return vectors.view(*input.shape, self.table.embedding_dim)
-        if self.table.mode == "mean":
-            return vectors / batch.lengths.clamp(min=1).unsqueeze(1)
-        return vectors
-
-    def _divide(self, batch: Batch) -> tuple[list[Batch], Tensor | None]:
-        """What to ask of each rank; for rows, also where each of those ids stands in the batch."""
-        if isinstance(self.style, Rowwise):
-            return by_owner(batch, self.rows, len(self.members))
-        if isinstance(self.style, Colwise):
-            return [batch] * len(self.members), None
-        nothing = Batch(*(None if part is None else part[:0] for part in vars(batch).values()))  # type: ignore[arg-type]
-        return [batch if rank == self.style.rank else nothing for rank in self.members], None
-
-    def _notices(self, batch: Batch, requests: list[Batch]) -> list[_Notice]:
-        weighting = _UNWEIGHTED
-        if batch.weights is not None:
-            weighting = _LEARNED_WEIGHTS if batch.weights.requires_grad else _WEIGHTED
-        digest = _digest(batch, weighting) if self.twins else 0
-        return [_Notice(0, self.signature, len(r.ids), r.outputs, weighting, digest) for r in requests]
-
-    def _swap(self, axis: Axis, notices: list[_Notice]) -> list[_Notice]:
-        outgoing = torch.tensor(notices, dtype=torch.int64, device=self.table.weight.device)
-        incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing, group=axis.group)
-        return [_Notice(*row) for row in incoming.tolist()]
-
-    def _check(self, axis: Axis, notices: list[_Notice]) -> None:
-        if any(notice.failed for notice in notices):
-            raise self._failure(axis, None)
-        if any(notice.table != self.signature for notice in notices):
-            raise ShardingError(
-                f"This rank is looking up {self._label()}, while another is looking up a different table. "
-                "Every rank must call the same tables in the same order, if need be with an empty batch."
-            )
-        for first, *others in self.twins:
-            for other in others:
-                if notices[first].digest != notices[other].digest:
-                    raise ShardingError(
-                        f"Ranks {self.members[first]} and {self.members[other]} brought different ids to "
-                        f"{self._label()}, but the plan has them share a batch. If they have their own, "
-                        f"add {', '.join(map(repr, self.twin_axes))} to the plan's batch=."
-                    )
-
-    def _failure(self, axis: Axis, error: Exception | None) -> ShardingError:
-        """The first rank's error, for every rank to raise."""
-        faults = gather_values(error and (isinstance(error, IdError), str(error)), axis.group)
-        rank, (is_id, cause) = min((r, fault) for r, fault in zip(self.members, faults, strict=True) if fault)
-        return (IdError if is_id else ShardingError)(f"Rank {rank} cannot look up {self._label()}: {cause}")
-
-    def _label(self) -> str:
-        kind = "EmbeddingBag" if self.pooled else "Embedding"
-        label = f"{kind}({self.table.num_embeddings}, {self.table.embedding_dim})"
-        return f"{self.name!r}, an {label}" if self.name else f"an {label}"
-
-    def _look_up_in_place(self, axis: Axis, batch: Batch, mine: Batch, order: Tensor | None) -> Tensor:
-        """All ranks have the same ids, so none need travel."""
-        if batch.weights is not None:
-            batch = Batch(batch.ids, batch.lengths, axis.fan_out(batch.weights))
-            mine = self._divide(batch)[0][axis.index]
-        vectors = self._serve(axis, mine)
-        if order is None:
-            return axis.join(vectors, 1, self.columns)
-        if not self.pooled:
-            places = (batch.ids // self.rows == axis.index).nonzero().squeeze(1)
-            vectors = vectors.new_zeros(batch.outputs, vectors.shape[1]).index_copy_(0, places, vectors)
-        return axis.sum(vectors)
-
-    def _look_up_remotely(
-        self, axis: Axis, batch: Batch, requests: list[Batch], order: Tensor | None, notices: list[_Notice]
-    ) -> Tensor:
-        answers = self._serve(axis, self._receive(axis, requests, notices))
-        served = [notice.outputs for notice in notices]
-        if isinstance(self.style, Colwise):
-            return axis.exchange(answers, 0, served, 1, self.columns)
-        vectors = _Send.apply(answers, served, [request.outputs for request in requests], axis.group)
-        if order is None:
-            return vectors
-        if self.pooled:
-            return vectors.view(axis.size, batch.outputs, vectors.shape[1]).sum(0, dtype=vectors.dtype)
-        return torch.empty_like(vectors).index_copy_(0, order, vectors)
-
-    def _receive(self, axis: Axis, requests: list[Batch], notices: list[_Notice]) -> Batch:
-        """The requests of all ranks to this one, joined."""
-        parts = [[r.ids] if r.lengths is None else [r.ids, r.lengths] for r in requests]
-        sizes = [[n.ids, n.outputs] if self.pooled else [n.ids] for n in notices]
-        outgoing = torch.cat([tensor for part in parts for tensor in part])
-        sent = [sum(map(len, part)) for part in parts]
-        incoming = _send(outgoing, sent, [sum(size) for size in sizes], axis.group)
-        if not self.pooled:
-            return Batch(incoming)
-        pieces = incoming.split([count for size in sizes for count in size])
-        joined = Batch(torch.cat(pieces[0::2]), torch.cat(pieces[1::2]))
-        if weighting := max(notice.weighting for notice in notices):
-            # If one rank sends weights, or awaits their gradient, all must.
-            ones = {"dtype": self.table.weight.dtype, "device": incoming.device}
-            weights = torch.cat(
-                [torch.ones(len(r.ids), **ones) if r.weights is None else r.weights for r in requests]  # type: ignore[call-overload]
-            )
-            if weighting == _LEARNED_WEIGHTS:
-                weights.requires_grad_()
-            counts = [len(request.ids) for request in requests]
-            joined.weights = _Send.apply(weights, counts, [notice.ids for notice in notices], axis.group)
-        return joined
-
-    def _serve(self, axis: Axis, batch: Batch) -> Tensor:
-        """Looks ids up in this rank's piece of the table."""
-        weight = trained_piece(self.table.weight)
-        if weight.numel() == 0:
-            # Nothing to look up, but the backward pass must still come this way for its collectives.
-            width = weight.shape[1] if isinstance(self.style, Colwise) else self.table.embedding_dim
-            zero = weight.sum() if batch.weights is None else weight.sum() + batch.weights.sum() * 0
-            return zero.to(weight.dtype).expand(batch.outputs, width)
-        if batch.lengths is None:
-            padding = self.table.padding_idx
-            if padding is not None and isinstance(self.style, Rowwise):
-                padding = padding % self.rows if padding // self.rows == axis.index else None
-            vectors = F.embedding(batch.ids, weight, padding)
-        else:
-            vectors = F.embedding_bag(
-                batch.ids,
-                weight,
-                batch.lengths.cumsum(0) - batch.lengths,
-                mode="max" if self.table.mode == "max" else "sum",
-                per_sample_weights=None
-                if batch.weights is None
-                else _scale_grad(batch.weights, 1 / self.scale),
-            )
-        # Scaling here is cheaper than scaling the table's gradient.
-        return _scale_grad(vectors, self.scale)
+            results[index] = table(*args)
+    for calls in together.values():
+        results.update(zip(calls, _look_up_together(list(calls.values())), strict=True))
+    return [results[index] for index in range(len(inputs))]
 
 
-class _Send(torch.autograd.Function):
-    """Sends consecutive rows to each rank, without the copies that cutting and joining would make."""
+@torch.compiler.disable
+def _look_up_together(given: list[tuple[Share, Any, Any]]) -> list[Tensor]:
+    first = given[0][0]
+    post = Post(process_group(first.mesh, first.axes), first.table.weight.device)
+    try:
+        calls = [Call(*arguments) for arguments in given]
+    except ShardingError as error:
+        post.swap_requests(error, 0)
+        raise
+    subject = zlib.crc32(str([(call.share.label, call.table.requires_grad) for call in calls]).encode())
+    messages = post.swap_requests(_write(calls), subject)
+    requests = _read(calls, messages)
+    vectors = _Exchange.apply(post, calls, requests, *(c.table for c in calls), *(c.weights for c in calls))
+    return [call.finish(result) for call, result in zip(calls, vectors, strict=True)]
+
+
+def _write(calls: list[Call]) -> list[Ints]:
+    """The message to each rank: a notice for each table, then each table's ids and bag lengths."""
+    notices = np.array([call.notices() for call in calls], np.int64)
+    messages = []
+    for rank in range(notices.shape[1]):
+        requests = [call.requests[rank] for call in calls if call.share.ids_travel]
+        body = [part for r in requests for part in (r.ids, NOTHING if r.lengths is None else r.lengths)]
+        messages.append(np.concatenate([notices[:, rank].ravel(), *body]))
+    return messages
+
+
+def _read(calls: list[Call], messages: list[Ints]) -> list[tuple[Ints, Ints | None]]:
+    """Gives each call its notices. Returns the ids and bag lengths that it must answer, of all ranks."""
+    count = len(calls) * len(Notice._fields)
+    notices = np.stack([message[:count].reshape(len(calls), -1) for message in messages], 1)
+    for call, heard in zip(calls, notices.tolist(), strict=True):
+        call.hear(list(map(Notice._make, heard)))
+    if not calls[0].share.ids_travel:
+        own = [call.requests[call.share.index] for call in calls]
+        return [(request.ids, request.lengths) for request in own]
+    sizes = notices[:, :, :2] * np.array([[[1, call.share.pooled]] for call in calls])
+    parts = [cut(message[count:], sizes[:, rank].ravel().tolist()) for rank, message in enumerate(messages)]
+    joined = [np.concatenate(by_rank) for by_rank in zip(*parts, strict=True)]
+    return [(joined[2 * i], joined[2 * i + 1] if call.share.pooled else None) for i, call in enumerate(calls)]
+
+
+class _Exchange(torch.autograd.Function):
+    """One node for all tables, so that every rank's backward pass makes the same collectives."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.way_back = (received, sent, group)
-        return _send(x, sent, received, group)
+    def forward(
+        ctx: Any, post: Post, calls: list[Call], requests: list[tuple[Ints, Ints | None]], *_: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        weighted = [call for call in calls if call.weights is not None]
+        brought = _to_owners(post, {call: (call.weights_asked(), call.ids_served) for call in weighted})
+        weights = {call: torch.cat(list(parts)) for call, parts in brought.items()}
+        answers = [
+            call.answer(*request, weights.get(call)) for call, request in zip(calls, requests, strict=True)
+        ]
+        arrived = post.swap_values(answers, [call.answer_sizes for call in calls])
+        vectors = [call.assemble(parts) for call, parts in zip(calls, arrived, strict=True)]
+
+        ctx.post, ctx.calls = post, calls
+        ctx.save_for_backward(*(call.table for call in calls if call.learns_weights))
+        ctx.mark_non_differentiable(
+            *(v for c, v in zip(calls, vectors, strict=True) if not c.is_differentiable)
+        )
+        return tuple(vectors)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Send.apply(grad, *ctx.way_back), None, None, None
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        post, calls, _ = (
+            ctx.post,
+            ctx.calls,
+            ctx.saved_tensors,
+        )  # Reading these raises if a table has changed.
+        pairs = [(call, grad) for call, grad in zip(calls, grads, strict=True) if call.is_differentiable]
+        arrived = _to_owners(post, {call: (call.spread(grad), call.sizes_served) for call, grad in pairs})
+        taken = {call: call.take_gradient(parts) for call, parts in arrived.items()}
+
+        learning = [call for call in calls if call.learns_weights]
+        awaited = [[len(request.ids) for request in call.requests] for call in learning]
+        returned = post.swap_values([taken[call][1] for call in learning], awaited)
+        of_weights = {call: call.weights_gradient(p) for call, p in zip(learning, returned, strict=True)}
+        of_tables = [taken[call][0] if call in taken else None for call in calls]
+        return None, None, None, *of_tables, *map(of_weights.get, calls)
 
 
-def _send(x: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-    incoming = x.new_empty(sum(received), *x.shape[1:])
-    dist.all_to_all_single(incoming, x.contiguous(), received, sent, group=group)
-    return incoming
-
-
-def _scale_grad(x: Tensor, factor: float) -> Tensor:
-    if factor == 1 or not x.requires_grad:
-        return x
-    x = x.view_as(x)
-    x.register_hook(lambda grad: grad * factor)
-    return x
-
-
-def _digest(batch: Batch, weighting: int) -> int:
-    """A number that differs between batches that differ in their ids, their bags or their order."""
-    sums = [weighting]
-    for numbers in (batch.ids, batch.lengths):
-        if numbers is not None:
-            places = torch.arange(1, len(numbers) + 1, device=numbers.device)
-            sums += [len(numbers), int(((numbers + 1) * (places * 0x9E3779B1 % 0xFFFFFFFB)).sum())]
-    return hash(tuple(sums))
+def _to_owners(post: Post, parcels: dict[Call, tuple[Parcels, list[int]]]) -> dict[Call, Parcels]:
+    """Sends each call's parcels, given with the sizes of those it awaits, the way that its ids went."""
+    if not all(call.share.ids_travel for call in parcels):
+        return {call: [sent[call.share.index]] for call, (sent, _) in parcels.items()}
+    arrived = post.swap_values(
+        [sent for sent, _ in parcels.values()], [sizes for _, sizes in parcels.values()]
+    )
+    return dict(zip(parcels, arrived, strict=True))

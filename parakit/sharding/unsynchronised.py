@@ -37,11 +37,12 @@ def watch(module: nn.Module) -> None:
     _watch_optimizers()
     for inner in module.modules():
         if inner not in _HANDLES and next(inner.parameters(recurse=False), None) is not None:
-            _HANDLES[inner] = inner.register_forward_pre_hook(_on_first_call)
+            _HANDLES[inner] = inner.register_forward_pre_hook(on_call)
 
 
 @torch.compiler.disable
-def _on_first_call(module: nn.Module, _: Any) -> None:
+def on_call(module: nn.Module, *_: Any) -> None:
+    """Checks the running model, if this is the first call of a watched module."""
     if not torch.is_grad_enabled() or module not in _HANDLES:
         return
     _HANDLES.pop(module).remove()

@@ -12,7 +12,7 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Axes, Mesh
 from parakit.geometry.spec import TensorSpec
-from parakit.tensors.compat.dtensor import is_sharded_tensor, local_tensor, restore_dims
+from parakit.tensors.compat.dtensor import is_sharded_tensor, local_tensor, make_dtensor
 from parakit.tensors.describe import is_distributed, local_pieces, spec_of
 from parakit.tensors.exchange import exchange
 from parakit.tensors.groups import (
@@ -123,7 +123,7 @@ def reshard(tensor: torch.Tensor, layout: Layout) -> DTensor:
 class _Reshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, layout: Layout) -> DTensor:
-        ctx.placed = (tensor.device_mesh, tensor.placements)
+        ctx.mesh, ctx.placements = tensor.device_mesh, tensor.placements
         ctx.local_shape = local_tensor(tensor).shape
         return _moved(tensor, layout)
 
@@ -131,7 +131,7 @@ class _Reshard(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
         local = local_tensor(grad).new_empty(ctx.local_shape)
-        result = DTensor.from_local(local, *ctx.placed, shape=grad.shape, stride=_strides(grad.shape))
+        result = make_dtensor(local, ctx.mesh, ctx.placements, grad.shape)
         _fill(result, reduce_partial(grad))
         return result, None
 
@@ -186,8 +186,7 @@ def from_local(local: torch.Tensor, spec: TensorSpec, *, axes: Axes = None) -> D
             f"Rank {current_rank()} holds shape {expected} of {spec}, but passed {tuple(local.shape)}."
         )
     mesh = device_mesh(spec.layout.mesh, axes, device_type="cuda" if local.is_cuda else None)
-    shape = torch.Size(spec.shape)
-    return restore_dims(DTensor.from_local(local, mesh, placements, shape=shape, stride=_strides(shape)))
+    return make_dtensor(local, mesh, placements, spec.shape)
 
 
 def local_part(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

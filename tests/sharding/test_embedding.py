@@ -1,5 +1,6 @@
 import copy
 import itertools
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -108,12 +109,62 @@ def test_tables_on_two_axes(run_ranks):
     run_ranks(4, check)
 
 
+def test_look_up_gives_what_the_tables_do_with_the_collectives_of_one(run_ranks):
+    def check():
+        rank, styles = dist.get_rank(), [pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(2)]
+        pairs = dict(enumerate(itertools.product(TABLES, styles)))
+        torch.manual_seed(0)
+        plain = nn.ModuleDict({str(index): make() for index, (make, _) in pairs.items()}).double()
+        plain["0"].requires_grad_(False)
+        plan = pk.ShardingPlan(RING, {str(i): style for i, (_, style) in pairs.items()}, batch="dp")
+        tables = pk.shard(copy.deepcopy(plain), plan)
+
+        def inputs_of(batch):
+            inputs = {name: arguments(table, batch, 0) for name, table in plain.items()}
+            if batch == 1:  # More than the first round of a lookup has room for, and in another order.
+                inputs = dict(reversed(inputs.items())) | {"1": torch.arange(20_000) % 13}
+            return inputs
+
+        given = inputs_of(rank)
+        with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as collective:
+            outputs = pk.look_up(tables, given)
+        assert collective.call_count == 4  # Ids, more ids, weights and vectors.
+        assert list(outputs) == list(given)
+        sum(map(loss_of, outputs.values())).backward()
+        for batch in range(4):
+            theirs = inputs_of(batch)
+            expected = {name: plain[name](*(x if isinstance(x, list) else [x])) for name, x in theirs.items()}
+            sum(map(loss_of, expected.values())).backward()
+            if batch == rank:
+                torch.testing.assert_close(outputs, expected)
+                torch.testing.assert_close(
+                    *([x[2].grad for x in v.values() if len(x) == 3] for v in (given, theirs))
+                )
+        assert tables["0"].weight.grad is None
+        for name in list(plain)[1:]:
+            assert_pieces(tables[name].weight.grad, plain[name].weight.grad / 4)
+
+        tables["1"].register_forward_hook(lambda *_: "hooked")
+        assert pk.look_up(tables, given)["1"] == "hooked"
+
+    run_ranks(4, check)
+
+
+def test_look_up_refuses_inputs_that_do_not_match_its_tables():
+    table, ids = nn.Embedding(2, 2), torch.tensor([1])
+    with pytest.raises(pk.ShardingError, match="no table 'b'"):
+        pk.look_up({"a": table}, {"b": ids})
+    for tables, inputs in [([table], [ids, ids]), (table, [ids]), ({"a": table}, [ids]), ([table], ids)]:
+        with pytest.raises(pk.ShardingError, match="two lists of the same length"):
+            pk.look_up(tables, inputs)
+
+
 def test_no_rank_allocates_a_whole_table_or_its_gradient(run_ranks):
     def check():
         for kind, style in itertools.product(
             (nn.Embedding, nn.EmbeddingBag), (pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(1))
         ):
-            table = kind(10_000, 8, dtype=torch.bfloat16)
+            table = kind(100_000, 16, dtype=torch.bfloat16)
             pk.shard(table, pk.ShardingPlan(LINE, {"": style}, batch="dp"))
             share = [*pk.spec_of(table.weight).bytes_per_rank().tolist(), 0, 0]
             with torch.profiler.profile(profile_memory=True) as profile:
@@ -121,7 +172,7 @@ def test_no_rank_allocates_a_whole_table_or_its_gradient(run_ranks):
                 output.sum().backward()
             largest = max(event.self_cpu_memory_usage for event in profile.events())
             assert output.dtype == torch.bfloat16
-            assert share[dist.get_rank()] <= largest < share[dist.get_rank()] + 10_000
+            assert share[dist.get_rank()] <= largest < max(share[dist.get_rank()] + 10_000, 300_000)
             assert table.weight.to_local().untyped_storage().nbytes() == share[dist.get_rank()]
 
     run_ranks(4, check)

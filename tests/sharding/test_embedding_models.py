@@ -22,7 +22,8 @@ class Recommender(nn.Module):
         self.double()
 
     def forward(self, batch, step):
-        return self.dense(torch.cat([table(*arguments(table, batch, step)) for table in self.sparse], 1))
+        inputs = [arguments(table, batch, step) for table in self.sparse]
+        return self.dense(torch.cat(pk.look_up(self.sparse, inputs), 1))
 
 
 def parts_first(styles=STYLES, seed=0):

@@ -20,6 +20,7 @@ def stand_in(module: nn.Module, params: Collection[int], owners: Collection[nn.M
     is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     result = nn.Embedding(0, 0, sparse=True) if is_sparse else nn.Module()
     result._parameters = {name: p for name, p in module._parameters.items() if id(p) in params}
+    result._forward_pre_hooks = module._forward_pre_hooks  # Only the real module is ever called.
     if module in owners:
         plain = {name: buffer for name, buffer in module._buffers.items() if not isinstance(buffer, DTensor)}
         # The same dict, if possible, so that a buffer that is replaced stays in view.
@@ -62,6 +63,17 @@ def retire(ddp: DistributedDataParallel) -> None:
 def in_backward() -> bool:
     """Whether this thread is in a backward pass, as it is when a checkpointed module runs again."""
     return torch._C._current_graph_task_id() != -1
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    """The module's own hooks that a call of it would run."""
+    kinds = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [hook for hooks in kinds for hook in hooks.values()]
 
 
 def outermost_running_module() -> nn.Module | None:

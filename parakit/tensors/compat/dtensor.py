@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-__all__ = ["StridedShard", "is_sharded_tensor", "local_tensor", "restore_dims", "trained_piece"]
+__all__ = ["StridedShard", "is_sharded_tensor", "local_tensor", "make_dtensor", "with_piece"]
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -19,27 +22,23 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
 
-def trained_piece(param: torch.Tensor) -> torch.Tensor:
-    """As `to_local()`, for a contiguous parameter. Its backward is faster, and works outside the mesh."""
-    return _TrainedPiece.apply(param)
+def with_piece(like: torch.Tensor, local: torch.Tensor) -> DTensor:
+    """A DTensor laid out like another, quickly and outside autograd."""
+    assert isinstance(like, DTensor)
+    return DTensor(local, like._spec, requires_grad=False)
 
 
-class _TrainedPiece(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, param: DTensor) -> torch.Tensor:
-        ctx.spec = param._spec
-        return param._local_tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> DTensor:
-        return DTensor(grad.contiguous(), ctx.spec, requires_grad=False)
-
-
-def restore_dims(tensor: DTensor) -> DTensor:
-    """On a rank outside the mesh torch keeps a 1-D empty tensor, which breaks `to_local`'s backward."""
-    if tensor.ndim > 1 and tensor.device_mesh.get_coordinate() is None:
-        tensor._local_tensor = tensor._local_tensor.detach().new_empty((0,) * tensor.ndim)
-    return tensor
+def make_dtensor(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """As `DTensor.from_local` for a contiguous tensor, but right on a rank outside the mesh too."""
+    size, stride = torch.Size(shape), torch.empty(tuple(shape), device="meta").stride()
+    if mesh.get_coordinate() is not None:
+        return DTensor.from_local(local, mesh, placements, shape=size, stride=stride)
+    # There torch gives a 0-d tensor the shape (0,), and keeps a 1-D piece that breaks `to_local`'s backward.
+    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(size, stride, local.dtype))
+    empty = local.detach().new_empty((0,) * max(1, len(size)))
+    return DTensor(empty, spec, requires_grad=local.requires_grad)
 
 
 def is_sharded_tensor(value: Any) -> bool:

@@ -1,4 +1,5 @@
 from .checkpoint.base import Checkpoint as Checkpoint
+from .checkpoint.comparison import Diff as Diff
 from .checkpoint.comparison import diff as diff
 from .checkpoint.conversion import convert as convert
 from .checkpoint.loading import load as load
@@ -25,6 +26,7 @@ from .planning.save_plan import SavePlan as SavePlan
 from .planning.save_plan import plan_save as plan_save
 from .sharding.apply import shard as shard
 from .sharding.clipping import clip_grad_norm_ as clip_grad_norm_
+from .sharding.embedding_lookup import look_up as look_up
 from .sharding.optimizer import ShardedOptimizer as ShardedOptimizer
 from .sharding.plan import ShardingPlan as ShardingPlan
 from .sharding.replication import replicate as replicate
@@ -33,6 +35,7 @@ from .sharding.styles import Rowwise as Rowwise
 from .sharding.styles import Tablewise as Tablewise
 from .sharding.table_planner import plan_tables as plan_tables
 from .sharding.units import find_units as find_units
+from .sharding.viewing import full_parameters as full_parameters
 from .tensors.describe import layout_of as layout_of
 from .tensors.describe import spec_of as spec_of
 from .tensors.describe import specs_of as specs_of

@@ -44,6 +44,7 @@ class Mesh:
                 raise ShardingError(f"Axis {name!r} needs a whole size of at least 1, not {size!r}.")
         self._axes = {name: int(size) for name, size in sizes.items()}
         self._order: tuple[int, ...] | None = None  # None stands for 0, 1, 2, ...
+        self._listed = False
 
     def with_ranks(self, ranks: Iterable[int]) -> Mesh:
         """The same axes filled with these ranks: any subset of the world, in any order."""
@@ -56,6 +57,7 @@ class Mesh:
             raise ShardingError(f"A rank has one place in a mesh, but {repeated} came more than once.")
         mesh = Mesh(self._axes)
         mesh._order = None if order == tuple(range(self.size)) else order
+        mesh._listed = True
         return mesh
 
     @property
@@ -87,6 +89,11 @@ class Mesh:
     def in_default_order(self) -> bool:
         """Whether the ranks are 0, 1, 2 and so on."""
         return self._order is None
+
+    @property
+    def ranks_were_listed(self) -> bool:
+        """Whether `with_ranks` made this mesh, which tells a subset of the world from a wrong size."""
+        return self._listed
 
     @cached_property
     def world_size(self) -> int:
@@ -163,7 +170,7 @@ class Mesh:
 
     def __getstate__(self) -> dict[str, Any]:
         # A cached hash of strings is wrong in any other process.
-        return {"_axes": self._axes, "_order": self._order}
+        return {"_axes": self._axes, "_order": self._order, "_listed": self._listed}
 
     def __repr__(self) -> str:
         if all(name.isidentifier() for name in self._axes):

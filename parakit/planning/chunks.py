@@ -105,7 +105,7 @@ def chunks_of(layout: Layout, shape: tuple[int, ...], division: Division) -> Chu
         parts = [
             (replica, Box(*part))
             for replica, (start, stop) in zip(division.replicas, bounds, strict=True)
-            for part in _boxes_of_range(sizes, start, stop)
+            for part in boxes_of_range(sizes, start, stop)
         ]
         inner = BoxArray.of([box for _, box in parts], len(shape))
         shard, part = expand(np.full(len(shards.boxes), len(parts)))
@@ -121,7 +121,7 @@ def chunks_of(layout: Layout, shape: tuple[int, ...], division: Division) -> Chu
     return Chunks(boxes, shards.ranks[shards.first_holders[shard] + replicas % shards.replica_counts[shard]])
 
 
-def _boxes_of_range(
+def boxes_of_range(
     sizes: tuple[int, ...], start: int, stop: int
 ) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
     """The fewest boxes, as (offsets, sizes), that make up a row-major range of elements."""

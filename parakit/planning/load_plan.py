@@ -10,7 +10,6 @@ import numpy as np
 
 from parakit.errors import CheckpointError, ShardingError
 from parakit.geometry.box import Box
-from parakit.geometry.box_array import expand
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Ints
 from parakit.geometry.spec import ModelSpecs
@@ -82,13 +81,14 @@ class LoadPlan:
 
     def transfer(self, name: str) -> Transfer:
         """All overlaps of one tensor's chunks and shards, as arrays."""
-        transfer = self._transfers.get(name) or self._transfers.get(self.target.ties.get(name, name))
-        if transfer is None:
-            reasons = [problem.detail for problem in self.problems if problem.name == name]
-            raise ShardingError(
-                f"The plan reads nothing for {name!r}: it {(reasons or ['is not in the target'])[0]}."
-            )
-        return transfer
+        if name in self._transfers:
+            return self._transfers[name]
+        ties = self.target.ties
+        for other, transfer in self._transfers.items():
+            if ties.get(other, other) == ties.get(name, name):
+                return transfer
+        reason = next((p.detail for p in self.problems if p.name == name), "is not in the target")
+        raise ShardingError(f"The plan reads nothing for {name!r}: it {reason}.")
 
     def reads(self, rank: int) -> list[Read]:
         """What one rank reads, tensor by tensor."""
@@ -111,28 +111,23 @@ class LoadPlan:
         """The bytes that each rank really reads: more where checksum blocks or short gaps reach further."""
         return self._sum_by_rank(lambda transfer: transfer.bytes_read)
 
-    def traffic(self, *, ranks_per_bin: tuple[int, int] = (1, 1)) -> Ints:
-        """The bytes needed, as a matrix of (saving rank, loading rank), or of bins of such ranks."""
-        down, across = ranks_per_bin
-        matrix = np.zeros((-(-self.source_world_size // down), -(-self.world_size // across)), dtype=np.int64)
-        pairs = Counter(
-            (self.source.chunks(self.stored_names[name]), transfer)
-            for name, transfer in self._transfers.items()
-        )
+    def traffic(
+        self, *, ranks_per_bin: tuple[int, int] = (1, 1), within: tuple[range, range] | None = None
+    ) -> Ints:
+        """The bytes needed, as a matrix of (saving rank, loading rank), or of bins of such ranks.
+
+        `within` keeps only a range of saving ranks and a range of loading ranks.
+        """
+        savers, loaders = within or (range(self.source_world_size), range(self.world_size))
+        row_of = _bins(savers, ranks_per_bin[0], self.source_world_size)
+        column_of = _bins(loaders, ranks_per_bin[1], self.world_size)
+        # The last row and column collect the ranks outside the window.
+        shape = (len(savers[:: ranks_per_bin[0]]) + 1, len(loaders[:: ranks_per_bin[1]]) + 1)
+        matrix = np.zeros(shape, dtype=np.int64)
+        pairs = Counter((self.source.chunks(self.stored_names[n]), t) for n, t in self._transfers.items())
         for (chunks, transfer), count in pairs.items():
-            # Bin both sides first: pieces times replicas can be the square of the world size.
-            shards, rows, columns = transfer.shards, *matrix.shape
-            sent, index = np.unique(
-                transfer.shard_of * rows + chunks.ranks[transfer.chunk_of] // down, return_inverse=True
-            )
-            sent_bytes = np.zeros_like(sent)
-            np.add.at(sent_bytes, index, transfer.bytes_needed * count)
-            held, copies = np.unique(shards.indices * columns + shards.ranks // across, return_counts=True)
-            bins = np.bincount(held // columns, minlength=len(shards.boxes))
-            left, step = expand(bins[sent // rows])
-            right = (np.cumsum(bins) - bins)[sent[left] // rows] + step
-            np.add.at(matrix, (sent[left] % rows, held[right] % columns), sent_bytes[left] * copies[right])
-        return matrix
+            transfer.add_traffic(matrix, row_of[chunks.ranks], column_of, count)
+        return matrix[:-1, :-1]
 
     def to_frame(
         self, *, by: Literal["read", "rank", "tensor"] = "read", rank: int | None = None
@@ -193,6 +188,12 @@ class LoadPlan:
             f"{format_bytes(self.bytes_per_rank().sum())} needed, "
             f"{format_bytes(self.bytes_read_per_rank().sum())} read>"
         )
+
+
+def _bins(window: range, width: int, world_size: int) -> Ints:
+    """The bin of each rank of a world; the one after the last for ranks outside the window."""
+    places = np.arange(world_size) - window.start
+    return np.where((places >= 0) & (places < len(window)), places // width, len(window[::width]))
 
 
 def _reads_of(transfer: Transfer, rank: int) -> list[tuple[Any, ...]]:

@@ -18,7 +18,7 @@ _MOST_HINTS = 20
 class Problem(NamedTuple):
     """One reason why a checkpoint does not fit a target."""
 
-    kind: Literal["missing", "unexpected", "shape", "dtype"]
+    kind: Literal["missing", "unexpected", "shape", "dtype", "type", "value"]
     name: str
     detail: str
 

@@ -69,6 +69,19 @@ class Transfer:
         running = np.concatenate([[0], np.cumsum(per_piece)])
         return self.shards.sum_by_rank(np.diff(running[self._bounds]), world_size)
 
+    def add_traffic(self, matrix: Ints, row_of_chunk: Ints, column_of_rank: Ints, times: int) -> None:
+        """Adds the bytes of each piece, `times` over, at its chunk's row and each of its readers' columns."""
+        # Merge within each side first: pieces times replicas can be the square of the world size.
+        shards, (rows, columns) = self.shards, matrix.shape
+        sent, index = np.unique(self.shard_of * rows + row_of_chunk[self.chunk_of], return_inverse=True)
+        sent_bytes = np.zeros_like(sent)
+        np.add.at(sent_bytes, index, self.bytes_needed * times)
+        held, copies = np.unique(shards.indices * columns + column_of_rank[shards.ranks], return_counts=True)
+        counts = np.bincount(held // columns, minlength=len(shards.boxes))
+        left, step = expand(counts[sent // rows])
+        right = (np.cumsum(counts) - counts)[sent[left] // rows] + step
+        np.add.at(matrix, (sent[left] % rows, held[right] % columns), sent_bytes[left] * copies[right])
+
     @cached_property
     def _fetches(self) -> Fetches:
         return Fetches(self.chunks.sizes[self.chunk_of], self.in_chunk, self._itemsize, self._checksummed)

@@ -10,7 +10,7 @@ from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.folder import MANIFEST, is_ours
 from parakit.checkpoint.foreign import dcp
 from parakit.checkpoint.foreign.archive import LEGACY_MAGIC
-from parakit.checkpoint.foreign.diagnosis import PEEK_BYTES, describe_folder, unknown_file
+from parakit.checkpoint.foreign.diagnosis import PEEK_BYTES, describe_folder, is_lfs_pointer, unknown_file
 from parakit.checkpoint.foreign.paths import require_inside, split
 from parakit.checkpoint.foreign.safetensors import SHARD_NAME, SafetensorsCheckpoint
 from parakit.checkpoint.foreign.torch_save import TorchSaveCheckpoint
@@ -82,6 +82,14 @@ def _open_folder(storage: Storage, entries: dict[str, Entry]) -> Checkpoint:
     if dcp.METADATA in files:
         if (head := _head(storage, dcp.METADATA))[:1] != b"\x80":
             raise unknown_file(storage.path_of(dcp.METADATA), head)
+        # Git keeps a small .metadata as it is, and the large files as pointers.
+        for name in files:
+            if (
+                name.endswith(dcp.SUFFIX)
+                and entries[name].size < PEEK_BYTES
+                and is_lfs_pointer(head := _head(storage, name))
+            ):
+                raise unknown_file(storage.path_of(name), head)
         return dcp.DcpCheckpoint(storage, is_megatron=dcp.MEGATRON_VALUES in files)
     if any(re.fullmatch(r"__\d+\.metadata", name) for name in files):
         raise CheckpointError(
@@ -99,9 +107,7 @@ def _open_weights(storage: Storage, files: list[str]) -> Checkpoint | None:
     """A folder whose files each hold tensors by name."""
     visible = [name for name in files if not name.startswith(".")]
     if main := next((name for name in HUB_FILES if name in files), None):
-        checkpoint = _open_file(storage, main, as_folder=True)
-        checkpoint.format = "huggingface"
-        return checkpoint
+        return _open_file(storage, main, as_folder=True)
     indexes = [name for name in visible if name.endswith((".safetensors.index.json", ".bin.index.json"))]
     weights = [name for name in visible if name.endswith(".safetensors")]
     found = indexes or weights or [name for name in visible if name.endswith(TORCH_SUFFIXES)]
@@ -156,7 +162,10 @@ def _open_files(storage: Storage, files: list[str], *, as_folder: bool) -> Check
             raise unknown_file(storage.path_of(name), head)
     if len(kinds) > 1:
         raise CheckpointError(f"The index of {storage.location} mixes safetensors and torch.save files.")
-    return kinds.pop()(storage, files, as_folder=as_folder)
+    checkpoint = kinds.pop()(storage, files, as_folder=as_folder)
+    if as_folder and all(name.startswith(("model", "pytorch_model")) for name in files):
+        checkpoint.format = "huggingface"
+    return checkpoint
 
 
 def _head(storage: Storage, name: str) -> bytes:

@@ -40,7 +40,7 @@ Dims = Annotated[
     str | None,
     typer.Option(
         metavar="DIMS",
-        help="The axes that split each dim, as in tp+dp or None,tp. Default: dim 0 over all axes.",
+        help="The axes that split each dim, as in 'None,tp' or '(tp,dp)'. Default: dim 0 over all axes.",
     ),
 ]
 Place = Annotated[

@@ -75,7 +75,7 @@ def print_contents(checkpoint: Checkpoint) -> None:
         for name, row in contents["tensors"].items()
     ]
     print_table(["tensor", "shape", "dtype", "size", "chunks", "layout"], rows, right=("size", "chunks"))
-    texts = {name: repr(jsonable(value)) for name, value in contents["values"].items()}
+    texts = {name: str(jsonable(value)) for name, value in contents["values"].items()}
     print_table(["value", "content"], [(name, _cut(text)) for name, text in texts.items()])
 
 

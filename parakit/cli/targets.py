@@ -7,20 +7,20 @@ from fnmatch import fnmatchcase
 
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
-from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import TensorSpec
+from parakit.views.widget.entries import read_layout, read_mesh
 
 
 class Placement:
     """The layout of each tensor, from `--mesh`, `--layout` and `--place`."""
 
     def __init__(self, mesh: str, layout: str | None, places: Sequence[str]) -> None:
-        self.mesh = parse_mesh(mesh)
+        self.mesh = read_mesh(mesh)
         self._default = (
-            Layout(self.mesh, self.mesh.axis_names) if layout is None else parse_layout(self.mesh, layout)
+            Layout(self.mesh, self.mesh.axis_names) if layout is None else read_layout(layout, self.mesh)
         )
-        pairs = [pair_of(place, "--place", "'*.down.weight=-,tp'") for place in places]
-        self._rules = {pattern: parse_layout(self.mesh, dims) for pattern, dims in pairs}
+        pairs = [pair_of(place, "--place", "'*.down.weight=None,tp'") for place in places]
+        self._rules = {pattern: read_layout(dims, self.mesh) for pattern, dims in pairs}
 
     def check(self, names: Sequence[str]) -> None:
         for pattern in self._rules:
@@ -40,28 +40,15 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
-def parse_mesh(text: str) -> Mesh:
-    """`dp=2,tp=4`, or a bare number of ranks."""
-    parts = [part.partition("=") for part in (f"dp={text}" if text.isdecimal() else text).split(",")]
-    axes = {name.strip(): int(size) for name, _, size in parts if size.strip().isdecimal()}
-    if len(axes) != len(parts):
-        raise ShardingError(f"--mesh takes axes, each once, with their sizes, as in dp=2,tp=4; not {text!r}.")
-    return Mesh(axes)
-
-
-def parse_layout(mesh: Mesh, text: str) -> Layout:
-    """For each dim `-` or `None`, an axis, or axes from outer to inner joined by `+`."""
-    dims = [dim.strip() for dim in text.split(",")]
-    return Layout(mesh, *(None if dim in ("", "-", "None") else tuple(dim.split("+")) for dim in dims))
-
-
 def describe_layout(spec: TensorSpec) -> str:
     layout = spec.layout
     if not layout.is_regular:
         return f"irregular on {layout.mesh.size:,} ranks"
     if not layout.dims:
         return "whole"
-    dims = ",".join("+".join(axes) or "-" for axes in layout.dims)
+    dims = ",".join(
+        f"({','.join(axes)})" if len(axes) > 1 else "".join(axes) or "None" for axes in layout.dims
+    )
     return f"{dims} on {','.join(f'{axis}={size}' for axis, size in layout.mesh.axes.items())}"
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from parakit.checkpoint.foreign.unpickling import Inert, Persistent, Size, origin_of
-from parakit.checkpoint.nodes import Foreign, TorchValue
+from parakit.checkpoint.nodes import SEQUENCES, Foreign, TorchValue, rebuild
 from parakit.geometry.dtypes import ITEMSIZES
 
 Path = tuple[Any, ...]
@@ -33,7 +33,7 @@ class Builder:
     def __init__(self, pickle_bytes: int, special: Callable[[Inert, Path], Any], *, inert: bool) -> None:
         self._special, self._inert = special, inert
         # Shared references let a small pickle unfold into more values than memory holds.
-        self._budget = 1_000_000 + 10 * pickle_bytes
+        self._budget = 200_000 + 10 * pickle_bytes
         self._open: set[int] = set()
 
     def build(self, value: Any, path: Path = ()) -> Any:
@@ -109,8 +109,14 @@ class Builder:
             case "numpy.core.multiarray.scalar":
                 array = self._array(args[1], args[0], (), "C", path)
                 return array if array is NotImplemented else array[()]
-        make = _CONSTRUCTORS.get(origin)
-        return NotImplemented if make is None else make(*(self.build(arg, path) for arg in args))
+        if origin not in _CONSTRUCTORS:
+            return NotImplemented
+        built = [self.build(arg, path) for arg in args]
+        return (
+            NotImplemented
+            if any(isinstance(arg, Foreign) for arg in built)
+            else _CONSTRUCTORS[origin](*built)
+        )
 
     def _array(self, content: Any, dtype: Any, shape: Any, order: Any, path: Path) -> Any:
         dtype = self._known(dtype, path) if origin_of(dtype) == "numpy.dtype" else NotImplemented
@@ -124,7 +130,16 @@ class Builder:
             return Foreign(origin, None)
         parts = {part: getattr(value, part) for part in ("args", "state", "items", "entries") if value}
         content = {key: self.build(part, (*path, key)) for key, part in parts.items() if part}
-        return Foreign(origin, {"__class__": origin, **content})
+        return Foreign(origin, {"__class__": origin, **_unwrapped(content)})
+
+
+def _unwrapped(node: Any) -> Any:
+    """Inside an unknown object, further ones are plain dicts already, so that one warning covers all."""
+    if isinstance(node, dict):
+        return rebuild(node, ((key, _unwrapped(child)) for key, child in node.items()))
+    if isinstance(node, SEQUENCES):
+        return rebuild(node, map(_unwrapped, node))
+    return node.content if isinstance(node, Foreign) else node
 
 
 def _latin1(text: str, encoding: str = "latin1") -> bytes:
@@ -158,6 +173,9 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "builtins.xrange": range,
     "builtins.slice": slice,
     "collections.Counter": _collection(collections.Counter),
+    "datetime.date": datetime.date,
+    "datetime.datetime": datetime.datetime,
+    "datetime.timezone": datetime.timezone,
     "datetime.timedelta": datetime.timedelta,
     "pathlib.PosixPath": pathlib.Path,
     "pathlib._local.PosixPath": pathlib.Path,

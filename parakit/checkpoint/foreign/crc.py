@@ -27,7 +27,7 @@ class CrcReader(Reader):
             self._watched[span.start] = (span, name, 0)
 
     def check(self, span: Span, name: str) -> None:
-        """Reads one record for its CRC alone."""
+        """Reads one record, and checks its CRC if it has one."""
         self.watch(span, name)
         buffer, stop = memoryview(bytearray(min(WINDOW, span.size))), span.start + span.size
         self.expect([(span.start, stop)])

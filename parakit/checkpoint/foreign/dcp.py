@@ -11,19 +11,21 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from parakit.checkpoint.fetching import Place, bytes_of, raw_array
+from parakit.checkpoint.fetching import Place, raw_array
 from parakit.checkpoint.foreign.allow_list import Builder, Path
 from parakit.checkpoint.foreign.archive import Archive, view_of
 from parakit.checkpoint.foreign.crc import CrcReader
 from parakit.checkpoint.foreign.dcp_metadata import Extent, nest, parse_metadata
 from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint, Located, Piece, locate_view
 from parakit.checkpoint.foreign.safetensors import saved_offsets
+from parakit.checkpoint.foreign.strided import Strided
 from parakit.checkpoint.foreign.unpickling import Inert
 from parakit.checkpoint.foreign.zips import MAGIC, end_ranges
 from parakit.checkpoint.header import Header, parse_header
 from parakit.checkpoint.limits import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES
 from parakit.checkpoint.nodes import Stored
 from parakit.checkpoint.storage import Storage
+from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 
 METADATA = ".metadata"
@@ -87,7 +89,12 @@ class DcpCheckpoint(ForeignCheckpoint):
         if view is None:
             raise ValueError("its chunk is not a dense tensor, and parakit never runs code from a checkpoint")
         _check_chunk(view.dtype, view.shape, dtype, piece)
-        return locate_view(reader, name, view, archive.span_of(view), archive.big_endian)
+        span = archive.span_of(view)
+        strides = (stride for size, stride in zip(view.shape, view.strides, strict=True) if size != 1)
+        view = view._replace(
+            shape=piece.sizes, strides=tuple(next(strides) if size != 1 else 0 for size in piece.sizes)
+        )
+        return locate_view(reader, name, view, span, archive.big_endian)
 
     def _find_in_safetensors(self, reader: CrcReader, name: str, piece: Piece) -> Located:
         file, start, _ = piece.where
@@ -154,11 +161,11 @@ def _read_value(reader: CrcReader, name: str, archive: Archive) -> Any:
         if math.prod(view.shape) > max(span.size, 1 << 24):
             raise ValueError(f"it expands {span.size:,} bytes to a tensor of shape {view.shape}")
         raw = raw_array(view.shape, ITEMSIZES[view.dtype])
-        place = locate_view(reader, name, view, span, archive.big_endian).place
+        reader.check(span, name)
         if raw.size:
-            place.reader.read_into(place.offset, bytes_of(raw))
-        if span not in reader.checked:
-            reader.check(span, name)
+            Strided(reader, span.start, view, archive.big_endian).copy(
+                Box.whole(view.shape), raw, (0,) * raw.ndim
+            )
         return as_tensor(raw, view.dtype)
 
     return Builder(len(archive.pickle), tensor, inert=True).build(archive.root())

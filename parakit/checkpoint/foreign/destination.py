@@ -9,11 +9,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.folder import is_ours
+from parakit.checkpoint.foreign.dcp import MEGATRON_VALUES
 from parakit.checkpoint.storage import Storage, Writer
 from parakit.errors import CheckpointError
 
-WEIGHTS = re.compile(r".*\.(safetensors|distcp|metadata|index\.json)|parakit\.json|common\.pt")
-"""Files that make a folder a checkpoint of some format, ahead of any `torch.save` file."""
+_PARTS_OF_FOLDERS = re.compile(r".*\.(distcp|metadata|index\.json)|parakit\.json|config\.json")
 
 
 class Destination:
@@ -31,18 +32,20 @@ class Destination:
     def check(self, source: Checkpoint, *, overwrite: bool, is_folder: bool) -> None:
         """Raises unless writing here destroys nothing but what the caller has asked to overwrite."""
         used = {_identity(source.storage, file) for file in source.chunks_by_file()}
-        used.add(_identity(source.storage, os.path.basename(source.path)))
+        used |= {_identity(source.storage, name) for name in (os.path.basename(source.path), MEGATRON_VALUES)}
         for name in self.old:
             path = self.storage.path_of(name)
             if _identity(self.storage, name) in used:
                 raise CheckpointError(f"{path} is part of the source. Convert to another path.")
             if self.entries[name].is_folder:
                 raise CheckpointError(f"{path} is a folder, and this format needs a file there.")
+            if not is_folder and (_PARTS_OF_FOLDERS.fullmatch(name) or is_ours(name)):
+                raise CheckpointError(f"{path} is part of a checkpoint folder. Choose another path.")
             if not overwrite:
                 raise CheckpointError(
                     f"{path} exists. Pass overwrite=True to replace it, or choose another path."
                 )
-        others = [name for name in self.entries if WEIGHTS.fullmatch(name) and name not in self.old]
+        others = [name for name in self.entries if _is_weights(name) and name not in self.old]
         if is_folder and others:
             raise CheckpointError(
                 f"{self.storage.location} holds {min(others)}, of another checkpoint. parakit leaves that "
@@ -87,6 +90,12 @@ class Destination:
         for name in names:
             with suppress(OSError):
                 self.storage.remove(name)
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(".safetensors") or (
+        name != "config.json" and bool(_PARTS_OF_FOLDERS.fullmatch(name))
+    )
 
 
 def same_path(storage: Storage, path: str) -> bool:

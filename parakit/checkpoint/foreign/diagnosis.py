@@ -32,9 +32,13 @@ _COMMITS = (MANIFEST, ".metadata", ".safetensors", ".index.json", ".pt", ".pth",
 _MOST_FOLDERS_TRIED = 20
 
 
+def is_lfs_pointer(head: bytes) -> bool:
+    return head.startswith(b"version https://git-lfs")
+
+
 def unknown_file(path: str, head: bytes) -> CheckpointError:
     """The error for a file that starts with these bytes."""
-    if head.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(head):
         return CheckpointError(
             f"{path} is a Git LFS pointer, not the file that it points to. Run `git lfs install` and "
             "`git lfs pull` in that repository."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from abc import abstractmethod
 from collections import defaultdict
@@ -16,7 +17,7 @@ from parakit.checkpoint.foreign.archive import Span, View
 from parakit.checkpoint.foreign.crc import CrcReader
 from parakit.checkpoint.foreign.layouts import arrange
 from parakit.checkpoint.foreign.paths import require_inside
-from parakit.checkpoint.foreign.strided import StridedReader, is_plain
+from parakit.checkpoint.foreign.strided import Strided, is_plain
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.storage import DamageError, Storage, reading
 from parakit.errors import CheckpointError
@@ -108,26 +109,30 @@ class ForeignCheckpoint(Checkpoint):
     def faults_in(self, file: str, chunks: list[tuple[str, int]], progress: Progress) -> Iterable[str]:
         with suppress(CheckpointError):  # Each chunk at fault is named below.
             self.prepare(chunks)
-        yield from super().faults_in(file, chunks, progress)
-        for key in chunks:
+        for name, chunk in chunks:
             try:
-                self._check_unread(key)
+                self._check(name, chunk)
             except CheckpointError as error:
                 yield str(error)
+            progress.add(math.prod(self._pieces[name][chunk].sizes) * self.tensors[name].itemsize)
 
     def check_partly_read(self) -> None:
         """Checks the CRCs of the records that were read out of order or in part."""
-        for key in list(self._located):
-            self._check_unread(key)
+        for (name, chunk), (_, span) in list(self._located.items()):
+            if span and span.crc:
+                self._check(name, chunk)
 
     def _check_values(self) -> None:
         """Reads the stored plain values, if opening has not."""
 
-    def _check_unread(self, key: tuple[str, int]) -> None:
-        span, file = self._located[key].span if key in self._located else None, self.file_of(*key)
-        if span and span.crc and span not in self._readers[file].checked:
-            with self._opened(file, key[0]) as reader:
-                reader.check(span, key[0])
+    def _check(self, name: str, chunk: int) -> None:
+        """Reads all of the record that holds a chunk, unless that has been done."""
+        place, piece = self.locate(name, chunk), self._pieces[name][chunk]
+        size = math.prod(piece.sizes) * self.tensors[name].itemsize
+        span = self._located[name, chunk].span or Span(place.offset, size, 0)
+        if span not in self._readers[piece.file].checked:
+            with self._opened(piece.file, name) as reader:
+                reader.check(span, name)
 
     def _add(
         self, name: str, dtype: str, shape: tuple[int, ...], pieces: list[Piece], world_size: int
@@ -190,4 +195,6 @@ def locate_view(reader: CrcReader, name: str, view: View, span: Span, big_endian
     reader.watch(span, name)
     if is_plain(view, big_endian):
         return Located(Place(reader, span.start + view.offset * ITEMSIZES[view.dtype]), span)
-    return Located(Place(StridedReader(reader, span.start, view, big_endian), 0), span)
+    return Located(
+        Place(reader, span.start, gather=Strided(reader, span.start, view, big_endian).gather), span
+    )

@@ -27,6 +27,9 @@ class Inert:
         self.args, self.state, self.items, self.entries = args, None, [], list(options.items())
         return self
 
+    def __call__(self, *args: Any) -> Any:
+        return _stand_in("operator", "call")(self, *args)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 

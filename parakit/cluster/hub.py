@@ -212,7 +212,8 @@ class Hub:
             return
         self.deaths[rank] = Death(cause, last_words)
         self.unresponsive.discard(rank)
-        self.refuse(f"Rank {rank} {cause}.")
+        self.refusal = None  # This reason outranks any earlier one.
+        self.refuse(f"Rank {min(self.deaths)} {self.deaths[min(self.deaths)].cause}.")
         self._cancel(self._referee.pending(background=True), f"Rank {rank} {cause}.")
         for other in range(len(self._ranks)):
             self._send(other, "lost", rank, f"Rank {rank} {cause}.")

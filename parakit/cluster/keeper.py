@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import gc
 import os
 import re
@@ -38,7 +39,9 @@ class Child:
     def __init__(self, rank: Channel, keeper: Channel, not_inherited: Iterable[Any] = ()) -> None:
         self.keeper = keeper
         # Files, not pipes: C code that holds the GIL must never block on them, and they outlast a crash.
-        self._streams = [tempfile.TemporaryFile("a+b") for _ in range(2)]  # noqa: SIM115
+        self._streams = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
+        for stream in self._streams:  # The rank empties them now and then, under its writers.
+            fcntl.fcntl(stream, fcntl.F_SETFL, os.O_APPEND)
         sys.stdout.flush()
         self._pid = os.fork()
         if self._pid == 0:

@@ -50,6 +50,8 @@ class Session:
 
     def submit(self, ranks: tuple[int, ...], *request: Any) -> None:
         self._clear_the_way(ranks)
+        if self.hub.refusal and not self.hub.settings.guard and request[0] in ("execute", "call"):
+            raise RankError(self.hub.refusal, needs_restart=True)  # Nothing on the ranks would refuse.
         transcript, self._interrupts = Transcript(), 0
         self._pending = _Pending(on_hub(self._run(ranks, transcript, request)), transcript, time.monotonic())
 
@@ -140,7 +142,8 @@ class Session:
         if lost := (hub.deaths.keys() | hub.unresponsive) & set(ranks):
             living = set(range(hub.settings.world_size)) - hub.deaths.keys() - hub.unresponsive
             rescue = f" Until then, pass ranks= to reach {format_ranks(living)}." if living else ""
-            raise RankError(f"{hub.refusal}{rescue}", ranks=lost, needs_restart=True)
+            reason = hub.refusal or f"Still busy with an earlier cell: {format_ranks(lost)}."
+            raise RankError(f"{reason}{rescue}", ranks=lost, needs_restart=True)
 
     def _live_status(self, started: float) -> str:
         if time.monotonic() < started + _STATUS_AFTER_SECONDS and not self._interrupts:

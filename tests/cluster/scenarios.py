@@ -39,7 +39,7 @@ class Block(nn.Module):
         if self.fails_in == "forward":
             raise ValueError("injected")
         x = x + self.down(self.up(x).tanh())
-        if self.fails_in == "backward":
+        if self.fails_in == "backward" and x.requires_grad:
             x.register_hook(_fail)
         return x * 1
 

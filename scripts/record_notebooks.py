@@ -13,7 +13,7 @@ METADATA = {
 }
 
 
-def record(path: Path) -> None:
+def run(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     # GitHub refuses some notebooks with stored widget state; each widget also leaves a picture.
     NotebookClient(
@@ -26,10 +26,10 @@ def record(path: Path) -> None:
         resources={"metadata": {"path": str(path.parent)}},
     ).execute()
     notebook.metadata = nbformat.from_dict(METADATA)
-    nbformat.write(notebook, path)
+    return notebook
 
 
 if __name__ == "__main__":
     for path in [Path(argument) for argument in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb")):
         print(f"recording {path.name}", flush=True)
-        record(path)
+        nbformat.write(run(path), path)

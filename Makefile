@@ -1,0 +1,62 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+NBVAL := --nbval --nbval-sanitize-with notebooks/sanitize.cfg --timeout 1200
+BENCHMARKS ?= planning checkpoint formats training embeddings cluster explorer
+
+.PHONY: setup lab demo test test-fast lint test-python test-notebooks test-s3 test-installs test-conda \
+	test-versions soak bench record browser
+
+setup: $(READY)
+
+$(READY): pyproject.toml $(CONSTRAINTS)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("parakit needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e '.[dev]'
+	touch $@
+
+lab: setup
+	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks/00_tour.ipynb
+
+demo: setup
+	$(BIN)/python scripts/demo.py
+
+test: lint test-python test-notebooks
+
+test-fast: setup
+	$(BIN)/pytest -q -m 'not slow and not s3 and not install'
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-python: browser
+	$(BIN)/pytest -q -m 'not s3 and not install' --doctest-modules --doctest-glob '*.md' tests parakit docs README.md
+
+test-notebooks: setup
+	$(BIN)/pytest -q $(NBVAL) notebooks
+
+test-s3: setup
+	$(BIN)/pytest -q -m s3
+
+test-installs: setup
+	$(BIN)/pytest -q -m install
+
+browser: setup
+	@test -n "$$PARAKIT_BROWSER" || command -v chromium || command -v chromium-browser \
+		|| command -v google-chrome || $(BIN)/playwright install chromium
+
+soak: setup
+	$(BIN)/python -m tests.soak_kills
+	$(BIN)/python -m tests.soak_faults
+
+bench: browser
+	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -r benchmarks/peers.txt
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit 1; done
+
+record: setup
+	$(BIN)/python scripts/record_notebooks.py

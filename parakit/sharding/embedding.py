@@ -77,7 +77,5 @@ def table_traffic(
     ids = lengths = 8 * tokens * (ranks if isinstance(style, Colwise) else 1)
     if isinstance(module, nn.Embedding):
         lengths = 0
-    elif isinstance(style, Rowwise):  # Every owner of rows answers for every bag.
-        lengths, vectors = lengths * ranks, vectors * ranks
     ids_travel = mesh.axis_size([axis for axis in axes if axis in batch]) > 1
     return [(axes, "all_to_all", ids + lengths + 2 * vectors if ids_travel else vectors)]

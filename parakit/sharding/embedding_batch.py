@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,17 +24,17 @@ class IdError(ShardingError, IndexError):
     """An id that its table does not have."""
 
 
-class Batch(NamedTuple):
-    """Flat ids, where each stood in the input, and for bags how many are in each."""
+class Batch:
+    """Flat ids and where each stood in the input; for bags, how many are in each.
 
-    ids: Ints
-    places: Ints
-    lengths: Ints | None = None
+    It asks for `outputs` vectors. If they are only some of the input's, `targets` says which.
+    """
 
-    @property
-    def outputs(self) -> int:
-        """The number of vectors that it asks for."""
-        return len(self.ids if self.lengths is None else self.lengths)
+    __slots__ = ("ids", "lengths", "outputs", "places", "targets")
+
+    def __init__(self, ids: Ints, places: Ints, lengths: Ints | None = None, targets: Ints = NOTHING) -> None:
+        self.ids, self.places, self.lengths, self.targets = ids, places, lengths, targets
+        self.outputs = len(ids if lengths is None else lengths)
 
     def digest(self) -> int:
         """A checksum of the ids and their bags."""
@@ -85,19 +84,26 @@ def read_bags(
 def by_owner(batch: Batch, rows: int, owners: int) -> list[Batch]:
     """What to ask of each owner of `rows` consecutive rows. Its ids count from that owner's first row.
 
-    Every owner gets every bag, so some of those are empty.
+    An owner hears only of the bags in which it has a row, so traffic does not grow with the ranks.
     """
     owner = batch.ids // rows
     order = owner.astype(np.min_scalar_type(owners)).argsort(kind="stable")  # Narrow keys get a radix sort.
     ids, places = (batch.ids - owner * rows)[order], batch.places[order]
-    ends = itertools.accumulate(np.bincount(owner, minlength=owners).tolist(), initial=0)
-    parts = [slice(*span) for span in itertools.pairwise(ends)]
+    ends = np.concatenate([[0], np.bincount(owner, minlength=owners).cumsum()])
+    parts = _slices(ends)
     if batch.lengths is None:
-        return [Batch(ids[part], places[part]) for part in parts]
-    bags = len(batch.lengths)
-    cells = np.bincount(owner * bags + bag_of_each_id(batch.lengths), minlength=owners * bags)
-    lengths = cells.reshape(owners, bags)
-    return [Batch(ids[part], places[part], row) for part, row in zip(parts, lengths, strict=True)]
+        return [Batch(ids[part], places[part], None, places[part]) for part in parts]
+    bags = bag_of_each_id(batch.lengths)[order]
+    is_first = np.empty(len(bags) + 1, bool)
+    is_first[1:-1], is_first[ends] = bags[1:] != bags[:-1], True
+    firsts = is_first.nonzero()[0]
+    lengths, targets = firsts[1:] - firsts[:-1], bags[firsts[:-1]]
+    pairs = zip(parts, _slices(firsts.searchsorted(ends)), strict=True)
+    return [Batch(ids[part], places[part], lengths[runs], targets[runs]) for part, runs in pairs]
+
+
+def _slices(ends: Ints) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise(ends.tolist())))
 
 
 def bag_of_each_id(lengths: Ints) -> Ints:

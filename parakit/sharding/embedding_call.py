@@ -14,7 +14,7 @@ from parakit.errors import ShardingError
 from parakit.geometry.mesh import Ints, Mesh
 from parakit.sharding.collectives import chunk_sizes
 from parakit.sharding.embedding_batch import NOTHING, Batch, IdError, by_owner, read_bags, read_ids
-from parakit.sharding.embedding_kernels import Reading
+from parakit.sharding.embedding_kernels import Reading, sum_rows
 from parakit.sharding.styles import Colwise, Rowwise, Style, Tablewise
 from parakit.tensors.compat.dtensor import local_tensor, with_piece
 
@@ -142,10 +142,9 @@ class Call:
             return answers[share.owner].view(count, width).clone()
         if isinstance(share.style, Colwise):
             return torch.cat([part.view(count, w) for part, w in zip(answers, share.widths, strict=True)], 1)
-        if share.pooled:
-            return torch.cat(list(answers)).view(len(answers), count, width).sum(0, dtype=answers[0].dtype)
-        vectors = torch.cat(list(answers)).view(count, width)
-        return torch.empty_like(vectors).index_copy_(0, self._places(), vectors)
+        targets = self._targets()
+        vectors = torch.cat(list(answers)).view(len(targets), width)
+        return sum_rows(vectors, targets, count)
 
     def finish(self, vectors: Tensor) -> Tensor:
         """What the plain table would return."""
@@ -161,9 +160,7 @@ class Call:
         if isinstance(share.style, Colwise):
             return [part.reshape(-1) for part in grad.split_with_sizes(share.widths, 1)]
         if isinstance(share.style, Rowwise):
-            if share.pooled:
-                return [grad.reshape(-1)] * len(self.requests)
-            grad = grad.index_select(0, self._places())
+            grad = grad.index_select(0, torch.from_numpy(self._targets()).to(grad.device))
         return grad.reshape(-1).split_with_sizes(self.answer_sizes)
 
     def take_gradient(self, parts: Parcels) -> tuple[Tensor | None, Parcels]:
@@ -188,6 +185,10 @@ class Call:
 
     def _to_askers(self, flat: Tensor, sizes: list[int]) -> Parcels:
         return flat.split_with_sizes(sizes) if self.share.ids_travel else [flat] * len(sizes)
+
+    def _targets(self) -> Ints:
+        """The output that each vector of the answers, one after another, belongs to."""
+        return np.concatenate([request.targets for request in self.requests])
 
     def _places(self) -> Tensor:
         """Where the ids of the requests, one after another, stood in the input."""

@@ -72,6 +72,12 @@ class Reading:
         return torch.from_numpy(array).to(self._device)
 
 
+def sum_rows(rows: Tensor, targets: Ints, count: int) -> Tensor:
+    """`count` vectors, each the sum of the rows that have it as their target. It is exactly repeatable."""
+    order = targets.astype(np.min_scalar_type(count)).argsort(kind="stable")
+    return Reading(order, np.bincount(targets, minlength=count), None, rows.device).vectors(rows, False)
+
+
 def _zeros_like(piece: Tensor) -> Tensor:
     if not piece.is_cpu or piece.nbytes < _HUGE_BYTES:
         return piece.new_zeros(piece.shape)

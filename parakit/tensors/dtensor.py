@@ -163,9 +163,7 @@ class _Reduce(torch.autograd.Function):
             if placement.is_partial():  # One axis at a time, or torch logs advice about flattening them.
                 pending[dim] = Replicate()
                 reduced = reduced.redistribute(placements=pending)
-        return DTensor.from_local(
-            local_tensor(reduced), mesh, done, shape=tensor.shape, stride=tensor.stride()
-        )
+        return make_dtensor(local_tensor(reduced).contiguous(), mesh, done, tensor.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> DTensor:
@@ -218,7 +216,3 @@ def _empty(spec: TensorSpec, device: torch.device) -> DTensor:
 
 def _local_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
     return layout.local_box(shape, current_rank()).sizes if current_rank() in layout.mesh else (0,)
-
-
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return torch.empty(shape, device="meta").stride()

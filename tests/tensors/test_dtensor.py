@@ -57,6 +57,9 @@ def test_distribute_gives_each_rank_its_chunk_of_the_lowest_ranks_values(run_ran
                 assert torch.equal((x * 2).full_tensor(), whole * 2)
         rows = pk.Layout(RING, "tp")
         assert pk.distribute(torch.tensor(rank), pk.Layout(GRID), source=3).to_local() == 3
+        scalar = pk.distribute(torch.tensor(1.0), LAYOUTS[-1])
+        assert scalar.shape == ()
+        assert pk.reshard(scalar, pk.Layout(GRID)).to_local() == 1
         for dtype in (torch.bool, torch.bfloat16, torch.int16, torch.complex64, torch.float8_e4m3fn):
             whole = numbered(7, 2).to(dtype)
             x = pk.distribute(whole if rank == 0 else whole.to("meta"), rows)

@@ -18,15 +18,30 @@ export function createApp(host) {
   let opening = null;
 
   const header = html("header", { class: "pk-header" });
-  const tabs = html("div", { class: "pk-tabs", role: "tablist", onkeydown: keys({ ArrowLeft: () => stepTab(-1), ArrowRight: () => stepTab(1) }) });
+  const tabs = html("div", {
+    class: "pk-tabs",
+    role: "tablist",
+    onkeydown: keys({ ArrowLeft: () => stepTab(-1), ArrowRight: () => stepTab(1) }),
+  });
   const pane = html("div", { class: "pk-pane", role: "tabpanel" });
   const tree = createTree(openTensor);
   const whatIf = createWhatIf(host.edit);
   const tensorView = createTensorView((part) => choose({ ...selection, ...part }));
   const costs = createCosts(openTensor);
-  const main = html("div", { class: "pk-main" }, html("div", { class: "pk-bar" }, tabs, whatIf.element), whatIf.message, pane);
+  const main = html(
+    "div",
+    { class: "pk-main" },
+    html("div", { class: "pk-bar" }, tabs, whatIf.element),
+    whatIf.message,
+    pane,
+  );
   // JupyterLab would otherwise take "0 0" in our panels for "restart the kernel".
-  const element = html("div", { class: "pk-explorer", "data-lm-suppress-shortcuts": "true" }, header, html("div", { class: "pk-body" }, tree.element, main));
+  const element = html(
+    "div",
+    { class: "pk-explorer", "data-lm-suppress-shortcuts": "true" },
+    header,
+    html("div", { class: "pk-body" }, tree.element, main),
+  );
 
   let width = 0;
   const resizes = new ResizeObserver(() => {
@@ -64,8 +79,15 @@ export function createApp(host) {
 
   function draw() {
     const tabButton = (name) => {
-      const badge = name === "Problems" && html("span", { class: "pk-count" }, formatNumber(plan.overview.problems.length));
-      const state = { class: "pk-tab", role: "tab", "aria-selected": `${name === tab}`, tabindex: name === tab ? 0 : -1 };
+      const badge =
+        name === "Problems" &&
+        html("span", { class: "pk-count" }, formatNumber(plan.overview.problems.length));
+      const state = {
+        class: "pk-tab",
+        role: "tab",
+        "aria-selected": `${name === tab}`,
+        tabindex: name === tab ? 0 : -1,
+      };
       return button([name, badge], () => showTab(name), state);
     };
     fill(tabs, tabNames().map(tabButton));
@@ -92,10 +114,18 @@ export function createApp(host) {
         costs.show(answer, overview.kind, ask);
       } else {
         put(tensorView.element);
-        await tensorView.show({ scene: answer, tensor, selection, kind: overview.kind, ask, layoutField: whatIf.layoutField });
+        await tensorView.show({
+          scene: answer,
+          tensor,
+          selection,
+          kind: overview.kind,
+          ask,
+          layoutField: whatIf.layoutField,
+        });
       }
     } catch (error) {
-      if (mine === turn) put(html("p", { class: "pk-notice", role: "alert" }, error.message));
+      if (mine === turn) put(noticeOf(error));
+      // A plain Error is the kernel's answer. Any other kind is a fault here, and belongs in the console.
       if (error.name !== "Error") throw error;
     } finally {
       if (mine === turn) pane.setAttribute("aria-busy", "false");
@@ -104,10 +134,12 @@ export function createApp(host) {
 
   async function open(ask, chosen, edited) {
     const mine = (opening = { selection: chosen });
-    const overview = await ask("overview");
+    const overview = await ask("overview").catch((error) => error);
     if (opening !== mine) return;
+    if (overview instanceof Error) return fill(pane, noticeOf(overview));
     usePalette(overview.palette);
-    if (!edited && (overview.problems.length || tab === "Problems")) tab = overview.problems.length ? "Problems" : "Tensor";
+    if (!edited && (overview.problems.length || tab === "Problems"))
+      tab = overview.problems.length ? "Problems" : "Tensor";
     [plan, selection, opening] = [{ ask, overview, tensors: tensorsOf(overview) }, mine.selection, null];
     fill(header, headerOf(overview));
     tree.show(overview.folds, plan.tensors);
@@ -126,19 +158,34 @@ export function createApp(host) {
   return { element, open, follow, close: () => resizes.disconnect() };
 }
 
+function noticeOf(error) {
+  return html("p", { class: "pk-notice", role: "alert" }, error.message);
+}
+
 function tensorsOf({ folds, problems }) {
   const tensors = new Map();
   for (const fold of folds) {
-    fold.names.forEach((name, place) => tensors.set(name, { name, fold, scene: fold.scenes[place], tiedTo: fold.ties[place], problems: [] }));
+    fold.names.forEach((name, place) =>
+      tensors.set(name, { name, fold, scene: fold.scenes[place], tiedTo: fold.ties[place], problems: [] }),
+    );
   }
   for (const problem of problems) tensors.get(problem.name)?.problems.push(problem);
   return tensors;
 }
 
 function headerOf({ title, meshes, facts }) {
-  const tiles = [[0, 0, 13, 9], [15, 0, 9, 15], [0, 11, 13, 13], [15, 17, 9, 7]];
-  const tile = ([x, y, width, height], rank) => svg("rect", { x, y, width, height, rx: 2.5, fill: rankColour(rank) });
-  const mesh = (name, place) => [place > 0 && html("span", { class: "pk-muted" }, "→"), html("span", { class: "pk-mesh-name" }, name)];
+  const tiles = [
+    [0, 0, 13, 9],
+    [15, 0, 9, 15],
+    [0, 11, 13, 13],
+    [15, 17, 9, 7],
+  ];
+  const tile = ([x, y, width, height], rank) =>
+    svg("rect", { x, y, width, height, rx: 2.5, fill: rankColour(rank) });
+  const mesh = (name, place) => [
+    place > 0 && html("span", { class: "pk-muted" }, "→"),
+    html("span", { class: "pk-mesh-name" }, name),
+  ];
   const fact = ([value, what]) => html("div", null, html("dd", null, value), html("dt", null, what));
   return [
     svg("svg", { width: 24, height: 24, "aria-hidden": "true" }, tiles.map(tile)),
@@ -154,28 +201,57 @@ function problemList(problems, tensors, openTensor) {
       "li",
       null,
       html("span", { class: "pk-badge pk-bad" }, kind),
-      html("div", null, button(name, () => openTensor(name), { class: "pk-link", disabled: !tensors.has(name) }), html("div", { class: "pk-muted" }, detail)),
+      html(
+        "div",
+        null,
+        button(name, () => openTensor(name), { class: "pk-link", disabled: !tensors.has(name) }),
+        html("div", { class: "pk-muted" }, detail),
+      ),
     );
   const hidden = problems.length - MOST_PROBLEMS;
   return html(
     "div",
     { class: "pk-problems" },
-    html("div", { class: "pk-heading" }, html("strong", null, "It will not load"), `${formatCount(problems.length, "problem")}. Tensors with a problem are not read.`),
+    html(
+      "div",
+      { class: "pk-heading" },
+      html("strong", null, "It will not load"),
+      `${formatCount(problems.length, "problem")}. Tensors with a problem are not read.`,
+    ),
     html("ul", null, problems.slice(0, MOST_PROBLEMS).map(row)),
-    hidden > 0 && html("p", { class: "pk-muted" }, `… and ${formatNumber(hidden)} more, which the tree marks.`),
+    hidden > 0 &&
+      html("p", { class: "pk-muted" }, `… and ${formatNumber(hidden)} more, which the tree marks.`),
   );
 }
 
 function codeView(code) {
-  const kinds = [[/^#/, "pk-muted"], [/^f?['"]/, "pk-string"], [/^(import|as|for|in|None)$/, "pk-keyword"]];
+  const kinds = [
+    [/^#/, "pk-muted"],
+    [/^f?['"]/, "pk-string"],
+    [/^(import|as|for|in|None)$/, "pk-keyword"],
+  ];
   const words = code.split(/(#.*|f?'(?:\\.|[^'\\])*'|f?"(?:\\.|[^"\\])*"|\b(?:import|as|for|in|None)\b)/);
-  const word = (text, place) => (place % 2 ? html("span", { class: kinds.find(([test]) => test.test(text))[1] }, text) : text);
-  const listing = html("pre", { class: "pk-code", tabindex: 0 }, words.length < 20000 ? words.map(word) : code);
+  const word = (text, place) =>
+    place % 2 ? html("span", { class: kinds.find(([test]) => test.test(text))[1] }, text) : text;
+  const listing = html(
+    "pre",
+    { class: "pk-code", tabindex: 0 },
+    words.length < 20000 ? words.map(word) : code,
+  );
   const copy = button("Copy", async () => {
     getSelection().selectAllChildren(listing);
-    const copied = await navigator.clipboard?.writeText(code).then(() => true, () => false);
+    const copied = await navigator.clipboard?.writeText(code).then(
+      () => true,
+      () => false,
+    );
     copy.textContent = copied ? "Copied" : "Selected";
   });
-  const heading = html("div", { class: "pk-heading" }, html("strong", null, "The same target, in Python"), html("span", { class: "pk-spacer" }), copy);
+  const heading = html(
+    "div",
+    { class: "pk-heading" },
+    html("strong", null, "The same target, in Python"),
+    html("span", { class: "pk-spacer" }),
+    copy,
+  );
   return html("div", { class: "pk-code-view" }, heading, listing);
 }

@@ -1,5 +1,7 @@
 // Where answers come from: a kernel, or the page itself. Python works out all of them.
 
+import { uniqueId } from "./dom.js";
+
 async function unpack(packed) {
   const bytes = Uint8Array.from(atob(packed), (char) => char.charCodeAt(0));
   const reader = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
@@ -34,7 +36,7 @@ export function answersOf(packed, request) {
 /** Sends questions to the kernel, and joins the parts of each answer. */
 export function kernelChannel(model) {
   // Every view of a widget hears every reply, so each numbers its requests in its own way.
-  const view = Math.random().toString(36).slice(2);
+  const view = uniqueId();
   const waiting = new Map();
   let sent = 0;
 

@@ -13,7 +13,9 @@ export function holdersOf(side, box) {
 
 /** The ascending, distinct ranks that have any of these boxes. */
 export function ranksOf(side, boxes) {
-  return [...new Set([...new Set(boxes)].flatMap((box) => holdersOf(side, box)))].sort((one, other) => one - other);
+  return [...new Set([...new Set(boxes)].flatMap((box) => holdersOf(side, box)))].sort(
+    (one, other) => one - other,
+  );
 }
 
 export function boxesOf(side, rank) {
@@ -31,7 +33,10 @@ export function boxesOf(side, rank) {
 
 /** The box that holds an element, or -1. */
 export function boxAt(table, element) {
-  const holds = (box) => element.every((at, dim) => at >= table.offsets[dim][box] && at < table.offsets[dim][box] + table.sizes[dim][box]);
+  const holds = (box) =>
+    element.every(
+      (at, dim) => at >= table.offsets[dim][box] && at < table.offsets[dim][box] + table.sizes[dim][box],
+    );
   return count(table.count).findIndex(holds);
 }
 
@@ -48,5 +53,8 @@ export function focusOf(scene, { side: role, rank, box }, pieces) {
 /** The ranks of a side that take part in a focus. */
 export function ranksInFocus(side, focus) {
   if (side === focus.side) return focus.boxes.length ? ranksOf(side, focus.boxes) : [focus.rank];
-  return ranksOf(side, focus.rows.map((row) => focus.pieces[side.role][row]));
+  return ranksOf(
+    side,
+    focus.rows.map((row) => focus.pieces[side.role][row]),
+  );
 }

@@ -1,7 +1,7 @@
 // The charts of the cost tab: bytes by rank, and traffic between ranks.
 
 import { clamp, count, html, keys, powerOfTwo, svg } from "./dom.js";
-import { formatBytes, formatNumber, rankColour, sharedColour } from "./format.js";
+import { formatBytes, formatNumber, rankColour } from "./format.js";
 import { caption, everyNth, textWidth } from "./labels.js";
 import { inset, rectangle } from "./tiles.js";
 
@@ -23,12 +23,39 @@ function walkable(name, width, drawing, cells, columns, hint) {
   const point = (index) => {
     current = index;
     readout.textContent = cells[index]?.text ?? hint;
-    cursor.replaceChildren(...(cells[index] ? [rectangle(cells[index].place, { class: "pk-ring", rx: 3 })] : []));
+    cursor.replaceChildren(
+      ...(cells[index] ? [rectangle(cells[index].place, { class: "pk-ring", rx: 3 })] : []),
+    );
   };
   const step = (by) => () => point(current < 0 ? 0 : cells[current + by] ? current + by : current);
-  const onkeydown = keys({ ArrowLeft: step(-1), ArrowRight: step(1), ArrowUp: step(-columns), ArrowDown: step(columns), Enter: () => cells[current]?.open?.() });
-  const target = (cell, index) => rectangle(cell.place, { class: cell.open ? "pk-target pk-zoomable" : "pk-target", onpointerenter: () => point(index), onclick: () => cell.open?.() });
-  const chart = svg("svg", { width, height: CHART_HEIGHT, tabindex: 0, role: "group", "aria-label": name, onkeydown, onpointerleave: () => point(-1) }, drawing, cursor, cells.map(target));
+  const onkeydown = keys({
+    ArrowLeft: step(-1),
+    ArrowRight: step(1),
+    ArrowUp: step(-columns),
+    ArrowDown: step(columns),
+    Enter: () => cells[current]?.open?.(),
+  });
+  const target = (cell, index) =>
+    rectangle(cell.place, {
+      class: cell.open ? "pk-target pk-zoomable" : "pk-target",
+      onpointerenter: () => point(index),
+      onclick: () => cell.open?.(),
+    });
+  const chart = svg(
+    "svg",
+    {
+      width,
+      height: CHART_HEIGHT,
+      tabindex: 0,
+      role: "group",
+      "aria-label": name,
+      onkeydown,
+      onpointerleave: () => point(-1),
+    },
+    drawing,
+    cursor,
+    cells.map(target),
+  );
   return [chart, readout];
 }
 
@@ -38,7 +65,10 @@ export function rankBars(series, [first, stop], width, zoom) {
   const paid = series.at(-1)[1];
   const bars = count(Math.ceil((stop - first) / run)).map((place) => {
     const [start, end] = [first + place * run, Math.min(first + (place + 1) * run, stop)];
-    const rank = count(end - start).reduce((best, step) => (paid[start + step] > paid[best] ? start + step : best), start);
+    const rank = count(end - start).reduce(
+      (best, step) => (paid[start + step] > paid[best] ? start + step : best),
+      start,
+    );
     return { start, end, rank, values: series.map(([, values]) => values[rank]) };
   });
   const largest = Math.max(2, ...bars.flatMap((bar) => bar.values));
@@ -49,7 +79,11 @@ export function rankBars(series, [first, stop], width, zoom) {
   const step = unit * [1, 2, 5, 10].find((factor) => largest / (unit * factor) < 5);
   const level = (value) => floor - (value / largest) * plot.h;
   const centre = (place) => plot.x + (place + 0.5) * slot;
-  const valuesFit = bars.every((bar) => bar.values.every((value) => textWidth(formatBytes(value), 10) < (series.length > 1 ? thickness : slot) - 1));
+  const valuesFit = bars.every((bar) =>
+    bar.values.every(
+      (value) => textWidth(formatBytes(value), 10) < (series.length > 1 ? thickness : slot) - 1,
+    ),
+  );
 
   const grid = count(Math.floor(largest / step) + 1).map((line) => [
     svg("path", { class: "pk-rule", d: `M${plot.x} ${Math.round(level(line * step)) + 0.5}h${plot.w}` }),
@@ -58,11 +92,24 @@ export function rankBars(series, [first, stop], width, zoom) {
   const drawn = bars.map(({ rank, values }, place) =>
     values.map((value, which) => {
       const x = centre(place) + (which - series.length / 2) * thickness;
-      const style = { rx: Math.min(3, thickness / 3), fill: run > 1 ? sharedColour([0, 1]) : rankColour(rank), opacity: which < series.length - 1 ? 0.42 : 1 };
-      return [rectangle({ x: x + 0.5, y: level(value), w: thickness - 1, h: floor - level(value) }, style), valuesFit && caption(x + thickness / 2, level(value) - 8, formatBytes(value), "middle")];
+      const style = {
+        rx: Math.min(3, thickness / 6),
+        class: run > 1 && "pk-heat",
+        fill: rankColour(rank),
+        opacity: which < series.length - 1 ? 0.42 : 1,
+      };
+      return [
+        rectangle(
+          { x, y: level(value), w: thickness - (thickness > 12 ? 1 : 0), h: floor - level(value) },
+          style,
+        ),
+        valuesFit && caption(x + thickness / 2, level(value) - 8, formatBytes(value), "middle"),
+      ];
     }),
   );
-  const ticks = everyNth(count(bars.length), slot, textWidth(`${stop}`, 10) + 8).map((place) => caption(centre(place), floor + 12, `${bars[place].start}`, "middle"));
+  const ticks = everyNth(count(bars.length), slot, textWidth(`${stop}`, 10) + 8).map((place) =>
+    caption(centre(place), floor + 12, `${bars[place].start}`, "middle"),
+  );
   const cells = bars.map(({ start, end, rank, values }, place) => ({
     place: { x: plot.x + place * slot, y: 2, w: slot, h: floor },
     text: `${run > 1 ? `Of ${nameRun(start, end)}, rank` : "Rank"} ${rank}: ${values.map((value, which) => `${formatBytes(value)} ${series[which][0]}`).join(", ")}`,
@@ -92,24 +139,57 @@ export function trafficMatrix({ bytes, bins }, width, zoom) {
   const cells = bytes.flatMap((line, row) =>
     line.map((value, column) => {
       const starts = [firstOf(0, row), firstOf(1, column)];
-      const [from, to] = starts.map((start, axis) => nameRun(start, Math.min(start + bins[axis][2], bins[axis][1])));
-      const closer = ([first, stop, step], axis) => around(starts[axis] - step, Math.max(step * 4, 16), first, stop);
+      const [from, to] = starts.map((start, axis) =>
+        nameRun(start, Math.min(start + bins[axis][2], bins[axis][1])),
+      );
+      const closer = ([first, stop, step], axis) =>
+        around(starts[axis] - step, Math.max(step * 4, 16), first, stop);
       const place = { x: plot.x + column * w, y: plot.y + row * h, w, h };
-      return { place, value, text: `From ${from} to ${to}: ${formatBytes(value)}`, open: binned ? () => zoom(bins.map(closer)) : null };
+      return {
+        place,
+        value,
+        text: `From ${from} to ${to}: ${formatBytes(value)}`,
+        open: binned ? () => zoom(bins.map(closer)) : null,
+      };
     }),
   );
   const heat = ({ place, value }) => {
     const share = value / largest;
-    const label = valuesFit && caption(place.x + w / 2, place.y + h / 2, formatBytes(value), "middle", { class: share > 0.6 ? "pk-hot" : "pk-cool" });
-    return [rectangle(inset(place, Math.min(w, h) > 12 ? 1 : 0.3), { class: "pk-heat", rx: Math.min(3, w / 5, h / 5), "fill-opacity": 0.14 + 0.86 * share }), label];
+    const label =
+      valuesFit &&
+      caption(place.x + w / 2, place.y + h / 2, formatBytes(value), "middle", {
+        class: share > 0.6 ? "pk-hot" : "pk-cool",
+      });
+    return [
+      rectangle(inset(place, Math.min(w, h) > 12 ? 1 : 0.3), {
+        class: "pk-heat",
+        rx: Math.min(3, w / 5, h / 5),
+        "fill-opacity": 0.14 + 0.86 * share,
+      }),
+      label,
+    ];
   };
   const drawing = [
     rectangle(plot, { class: "pk-track", rx: 4, opacity: 0.4 }),
     cells.filter((cell) => cell.value).map(heat),
-    everyNth(count(rows), h, 15).map((row) => caption(plot.x - 6, Math.max(plot.y + (row + 0.5) * h, 7), `${firstOf(0, row)}`, "end")),
-    everyNth(count(columns), w, textWidth(`${bins[1][1]}`, 10) + 8).map((column) => caption(plot.x + (column + 0.5) * w, plot.y + plot.h + 12, `${firstOf(1, column)}`, "middle")),
+    everyNth(count(rows), h, 15).map((row) =>
+      caption(plot.x - 6, Math.max(plot.y + (row + 0.5) * h, 7), `${firstOf(0, row)}`, "end"),
+    ),
+    everyNth(count(columns), w, textWidth(`${bins[1][1]}`, 10) + 8).map((column) =>
+      caption(plot.x + (column + 0.5) * w, plot.y + plot.h + 12, `${firstOf(1, column)}`, "middle"),
+    ),
     caption(plot.x + plot.w / 2, plot.y + plot.h + 29, "loading rank", "middle", { class: "pk-axis" }),
-    caption(0, 0, "saving rank", "middle", { class: "pk-axis", transform: `translate(7 ${plot.y + plot.h / 2}) rotate(-90)` }),
+    caption(0, 0, "saving rank", "middle", {
+      class: "pk-axis",
+      transform: `translate(7 ${plot.y + plot.h / 2}) rotate(-90)`,
+    }),
   ];
-  return walkable("Traffic", width, drawing, cells, columns, `The strongest cell is ${formatBytes(largest)}.${binned ? " Click to zoom." : ""}`);
+  return walkable(
+    "Traffic",
+    width,
+    drawing,
+    cells,
+    columns,
+    `The strongest cell is ${formatBytes(largest)}.${binned ? " Click to zoom." : ""}`,
+  );
 }

@@ -5,8 +5,8 @@ import { button, dataTable, fill, html } from "./dom.js";
 import { bytesCell } from "./format.js";
 
 const WORDS = {
-  load: { worst: "Worst tensors", note: "by bytes read but not needed, then by size", ratio: "Read ÷ needed" },
-  save: { worst: "Most deduplicated tensors", note: "by bytes held but not written, then by size", ratio: "Copies" },
+  load: { worst: "Worst tensors", note: "by the bytes that all ranks read", ratio: "Read ÷ needed" },
+  save: { worst: "Heaviest tensors", note: "before and after deduplication", ratio: "Copies" },
   model: { worst: "Heaviest tensors", note: "over all ranks" },
 };
 
@@ -17,27 +17,53 @@ export function createCosts(openTensor) {
     const width = traffic ? Math.floor((element.clientWidth - 24) / 2) : element.clientWidth;
     const [bars, matrix] = [html("section"), html("section")];
     const everyRank = [0, series[0][1].length];
-    const key = series.map(([name], place) => html("span", { class: place < series.length - 1 ? "pk-key pk-pale" : "pk-key" }, name));
+    const key = series.map(([name], place) =>
+      html("span", { class: place < series.length - 1 ? "pk-key pk-pale" : "pk-key" }, name),
+    );
 
     function draw(section, name, note, chart, zoomOut) {
       const hadFocus = section.contains(document.activeElement);
-      const heading = html("div", { class: "pk-heading" }, html("strong", null, name), note, html("span", { class: "pk-spacer" }), zoomOut && button("All ranks", zoomOut));
+      const heading = html(
+        "div",
+        { class: "pk-heading" },
+        html("strong", null, name),
+        note,
+        html("span", { class: "pk-spacer" }),
+        zoomOut && button("All ranks", zoomOut),
+      );
       fill(section, heading, chart);
       if (hadFocus) chart[0].focus();
     }
 
     function drawBars(ranks) {
-      draw(bars, "Bytes by rank", key, rankBars(series, ranks, width, drawBars), ranks !== everyRank && (() => drawBars(everyRank)));
+      draw(
+        bars,
+        "Bytes by rank",
+        key,
+        rankBars(series, ranks, width, drawBars),
+        ranks !== everyRank && (() => drawBars(everyRank)),
+      );
     }
 
     function drawTraffic(part) {
-      const zoom = (within) => ask("traffic", ...within).then(drawTraffic, (error) => fill(matrix.lastChild, error.message));
-      draw(matrix, "Traffic", html("span", null, "bytes needed"), trafficMatrix(part, width, zoom), part !== traffic && (() => drawTraffic(traffic)));
+      const zoom = (within) =>
+        ask("traffic", ...within).then(drawTraffic, (error) => fill(matrix.lastChild, error.message));
+      draw(
+        matrix,
+        "Traffic",
+        html("span", null, "bytes needed"),
+        trafficMatrix(part, width, zoom),
+        part !== traffic && (() => drawTraffic(traffic)),
+      );
     }
 
     drawBars(everyRank);
     if (traffic) drawTraffic(traffic);
-    fill(element, html("div", { class: "pk-charts" }, bars, traffic && matrix), worstTensors(series, worst, WORDS[kind], openTensor));
+    fill(
+      element,
+      html("div", { class: "pk-charts" }, bars, traffic && matrix),
+      worstTensors(series, worst, WORDS[kind], openTensor),
+    );
   }
 
   return { element, show };
@@ -45,15 +71,30 @@ export function createCosts(openTensor) {
 
 function worstTensors(series, worst, words, openTensor) {
   const largest = Math.max(...worst.flatMap((row) => row.bytes));
-  const titles = [...series.map(([name]) => name[0].toUpperCase() + name.slice(1)), ...(words.ratio ? [words.ratio] : [])];
+  const titles = [
+    ...series.map(([name]) => name[0].toUpperCase() + name.slice(1)),
+    ...(words.ratio ? [words.ratio] : []),
+  ];
   const cells = ({ label, name, bytes }) => {
     const [least, most] = [Math.min(...bytes), Math.max(...bytes)];
-    const meter = html("span", { class: "pk-meter" }, [least, most - least].map((part) => html("i", { style: `width:${(100 * part) / largest}%` })));
+    const meter = html(
+      "span",
+      { class: "pk-meter" },
+      [least, most - least].map((part) => html("i", { style: `width:${(100 * part) / largest}%` })),
+    );
     const link = button(label, () => openTensor(name), { class: "pk-link", title: label });
     return [link, meter, ...bytes.map(bytesCell), ...(words.ratio ? [`${(most / least).toFixed(2)}×`] : [])];
   };
   return [
     html("div", { class: "pk-heading" }, html("strong", null, words.worst), html("span", null, words.note)),
-    html("div", { class: "pk-details" }, dataTable(words.worst, [{ title: "Tensor" }, { title: "" }, ...titles.map((title) => ({ title, numeric: true }))], worst.map(cells))),
+    html(
+      "div",
+      { class: "pk-details" },
+      dataTable(
+        words.worst,
+        [{ title: "Tensor" }, { title: "" }, ...titles.map((title) => ({ title, numeric: true }))],
+        worst.map(cells),
+      ),
+    ),
   ];
 }

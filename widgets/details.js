@@ -1,12 +1,24 @@
 // The sentence and the table under the pictures: what the focus is, and every piece of it.
 
 import { across, holdersOf } from "./boxes.js";
-import { count, dataTable, html } from "./dom.js";
-import { bytesCell, formatBox, formatBytes, formatCount, formatNumber, formatShape, rankChips } from "./format.js";
+import { button, dataTable, html } from "./dom.js";
+import {
+  bytesCell,
+  formatBox,
+  formatBytes,
+  formatCount,
+  formatNumber,
+  formatShape,
+  rankChips,
+} from "./format.js";
 import { coordinateOf } from "./mesh_panel.js";
 
 const MOST_ROWS = 50;
-const VERBS = { load: { chunk: "saved", shard: "loads" }, save: { chunk: "writes", shard: "holds" }, model: { shard: "holds" } };
+const VERBS = {
+  load: { chunk: "saved", shard: "loads" },
+  save: { chunk: "writes", shard: "holds" },
+  model: { shard: "holds" },
+};
 
 function bytesOfBox(side, box) {
   return across(side.sizes, box).reduce((product, size) => product * size, side.itemsize);
@@ -18,20 +30,35 @@ function total(rows, valueOf) {
 
 export function summaryOf(scene, kind, focus) {
   if (!focus) {
-    const hint = scene.pieceCount && kind === "load" ? "a shard to see what it reads, or a chunk to see who reads it" : "a box or a rank";
+    const hint =
+      scene.pieceCount && kind === "load"
+        ? "a shard to see what it reads, or a chunk to see who reads it"
+        : "a box or a rank";
     return html("span", { class: "pk-muted" }, `Hover or click ${hint}.`);
   }
   const { side, rank, boxes, pieces, rows } = focus;
-  const who = ["Rank ", rankChips([rank]), html("span", { class: "pk-muted" }, ` (${coordinateOf(side.mesh, rank)}) `)];
-  if (!boxes.length) return [who, side.role === "shard" ? "has an empty shard." : "has no chunk of this tensor."];
-  const what = boxes.length > 1 ? formatCount(boxes.length, side.role) : html("code", null, formatBox(across(side.offsets, boxes[0]), across(side.sizes, boxes[0])));
+  const who = [
+    "Rank ",
+    rankChips([rank]),
+    html("span", { class: "pk-muted" }, ` (${coordinateOf(side.mesh, rank)}) `),
+  ];
+  if (!boxes.length)
+    return [who, side.role === "shard" ? "has an empty shard." : "has no chunk of this tensor."];
+  const what =
+    boxes.length > 1
+      ? formatCount(boxes.length, side.role)
+      : html("code", null, formatBox(across(side.offsets, boxes[0]), across(side.sizes, boxes[0])));
   const copies = holdersOf(side, boxes[0]).length - 1;
   const parts = [formatBytes(total(boxes, (box) => bytesOfBox(side, box)))];
   if (kind === "load" && pieces) {
     parts[0] += ` in ${formatCount(rows.length, "piece")}`;
-    if (side.role === "shard") parts.push(`from ${formatCount(new Set(rows.map((row) => scene.fileOf[pieces.chunk[row]])).size, "file")}`);
+    if (side.role === "shard")
+      parts.push(
+        `from ${formatCount(new Set(rows.map((row) => scene.fileOf[pieces.chunk[row]])).size, "file")}`,
+      );
   }
-  if (copies) parts.push(`${side.partial ? "to be reduced with" : "like"} ${formatCount(copies, "other rank")}`);
+  if (copies)
+    parts.push(`${side.partial ? "to be reduced with" : "like"} ${formatCount(copies, "other rank")}`);
   return [who, `${VERBS[kind][side.role]} `, what, `: ${parts.join(", ")}.`];
 }
 
@@ -40,8 +67,13 @@ export function tableOf(scene, kind, { pieces, rows, side, boxes }, most, showMo
   const byPiece = kind === "load" && pieces;
   const listed = byPiece ? rows : boxes;
   const shown = listed.slice(0, most ?? MOST_ROWS);
-  const more = html("button", { type: "button", class: "pk-link", onclick: () => showMore(shown.length * 4) }, `Show more of ${formatNumber(listed.length)}`);
-  return [byPiece ? pieceTable(scene, pieces, shown) : boxTable(scene, side, shown), listed.length > shown.length && more];
+  const more = button(`Show more of ${formatNumber(listed.length)}`, () => showMore(shown.length * 4), {
+    class: "pk-link",
+  });
+  return [
+    byPiece ? pieceTable(scene, pieces, shown) : boxTable(scene, side, shown),
+    listed.length > shown.length && more,
+  ];
 }
 
 function fileCell(scene, chunk) {
@@ -80,10 +112,14 @@ function boxTable(scene, side, boxes) {
   const titles = stored ? ["Written by", "File", "Box", "Sizes"] : ["Held by", "Box", "Sizes"];
   const cells = (box) => [
     rankChips(holdersOf(side, box), 6),
-    ...count(Number(stored)).map(() => fileCell(scene, box)),
+    ...(stored ? [fileCell(scene, box)] : []),
     html("code", null, formatBox(across(side.offsets, box), across(side.sizes, box))),
     formatShape(across(side.sizes, box)),
     bytesCell(bytesOfBox(side, box)),
   ];
-  return dataTable("Boxes", [...titles.map((title) => ({ title })), { title: "Bytes", numeric: true }], boxes.map(cells));
+  return dataTable(
+    "Boxes",
+    [...titles.map((title) => ({ title })), { title: "Bytes", numeric: true }],
+    boxes.map(cells),
+  );
 }

@@ -33,8 +33,15 @@ export function select(label, options, chosen, onchange) {
 
 export function dataTable(name, columns, rows) {
   const align = (place) => (columns[place].numeric ? "pk-number" : null);
-  const head = columns.map(({ title, hint }, place) => html("th", { class: align(place), title: hint }, title));
-  const row = (cells) => html("tr", null, cells.map((cell, place) => html("td", { class: align(place) }, cell)));
+  const head = columns.map(({ title, hint }, place) =>
+    html("th", { class: align(place), title: hint }, title),
+  );
+  const row = (cells) =>
+    html(
+      "tr",
+      null,
+      cells.map((cell, place) => html("td", { class: align(place) }, cell)),
+    );
   return html(
     "table",
     { class: "pk-table", "aria-label": name },
@@ -57,6 +64,11 @@ export function keys(actions) {
 export function pointIn(element, event) {
   const { left, top } = element.getBoundingClientRect();
   return { x: event.clientX - left, y: event.clientY - top };
+}
+
+/** Random, because each explorer in a notebook has its own copy of this module. */
+export function uniqueId() {
+  return `pk-${Math.random().toString(36).slice(2)}`;
 }
 
 export function clamp(value, low, high) {

@@ -42,8 +42,10 @@ export function rankNames(ranks) {
   let listed = null;
   if (last - first + 1 === many) listed = `${first}–${last}`;
   else if (many <= 4) listed = ranks.join(", ");
-  else if (ranks.every((rank, place) => rank === first + place * step)) listed = `${first}, ${ranks[1]} … ${last}`;
-  if (listed === null) return [`${formatNumber(many)} ranks, ${first} … ${last}`, `${first} … ${last}`, `×${many}`];
+  else if (ranks.every((rank, place) => rank === first + place * step))
+    listed = `${first}, ${ranks[1]} … ${last}`;
+  if (listed === null)
+    return [`${formatNumber(many)} ranks, ${first} … ${last}`, `${first} … ${last}`, `×${many}`];
   return [`ranks ${listed}`, listed, `${first}…${last}`, `${first} +${many - 1}`, `×${many}`];
 }
 
@@ -55,14 +57,20 @@ export function rankColour(rank) {
   return palette.ranks[rank % palette.ranks.length];
 }
 
+export function neutralColour() {
+  return palette.many;
+}
+
 /** The colour that these ranks share, or a neutral one. */
 export function sharedColour(ranks) {
   const colour = rankColour(ranks[0]);
-  return ranks.every((rank) => rankColour(rank) === colour) ? colour : palette.many;
+  return ranks.every((rank) => rankColour(rank) === colour) ? colour : neutralColour();
 }
 
 export function rankChips(ranks, most = 3) {
-  const chip = (rank) => html("span", { class: "pk-rank", style: `background:${rankColour(rank)}` }, `${rank}`);
-  const more = ranks.length > most && html("span", { class: "pk-muted" }, `+${formatNumber(ranks.length - most)}`);
+  const chip = (rank) =>
+    html("span", { class: "pk-rank", style: `background:${rankColour(rank)}` }, `${rank}`);
+  const more =
+    ranks.length > most && html("span", { class: "pk-muted" }, `+${formatNumber(ranks.length - most)}`);
   return html("span", { class: "pk-ranks" }, ranks.slice(0, most).map(chip), more);
 }

@@ -29,17 +29,24 @@ export function shortened(text, size, room) {
 }
 
 export function touches(one, other) {
-  return one.x < other.x + other.w && other.x < one.x + one.w && one.y < other.y + other.h && other.y < one.y + one.h;
+  return (
+    one.x < other.x + other.w &&
+    other.x < one.x + one.w &&
+    one.y < other.y + other.h &&
+    other.y < one.y + one.h
+  );
 }
 
 /** The longest of `names` that fits a rectangle, over `note` if that fits too, or null. */
 export function labelFor({ x, y, w, h }, names, note, onPill = false) {
   const room = w - (onPill ? 12 : 5);
   for (const size of [12, 10.5, 9]) {
-    const name = size * 1.2 + (onPill ? 4 : 0) <= h && names.find((text) => textWidth(text, size, 600) <= room);
+    const name =
+      size * 1.2 + (onPill ? 4 : 0) <= h && names.find((text) => textWidth(text, size, 600) <= room);
     if (!name || (onPill && size > 11) || (size > 9 && name.startsWith("×"))) continue;
     const twoLines = Boolean(note) && h >= 36 && textWidth(note, 10.5) <= room;
-    const width = Math.max(textWidth(name, size, 600), twoLines ? textWidth(note, 10.5) : 0) + (onPill ? 8 : 0);
+    const width =
+      Math.max(textWidth(name, size, 600), twoLines ? textWidth(note, 10.5) : 0) + (onPill ? 8 : 0);
     const height = twoLines ? 30 : size * 1.2 + (onPill ? 2 : 0);
     const [middle, centre] = [x + w / 2, y + h / 2];
     const place = { x: middle - width / 2, y: centre - height / 2, w: width, h: height };
@@ -47,7 +54,11 @@ export function labelFor({ x, y, w, h }, names, note, onPill = false) {
       "g",
       { class: onPill ? "pk-label pk-on-pill" : "pk-label" },
       onPill && svg("rect", { x: place.x, y: place.y, width, height, rx: height / 2 }),
-      svg("text", { x: middle, y: centre - (twoLines ? 7.5 : 0), "font-size": size, "font-weight": 600 }, name),
+      svg(
+        "text",
+        { x: middle, y: centre - (twoLines ? 7.5 : 0), "font-size": size, "font-weight": 600 },
+        name,
+      ),
       twoLines && svg("text", { x: middle, y: centre + 7.5, "font-size": 10.5, opacity: 0.8 }, note),
     );
     return { place, element };

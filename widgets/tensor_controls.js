@@ -6,18 +6,35 @@ import { describeView, isZoomed, wholeView, withRange } from "./viewport.js";
 /** `side` is the one whose ranks can be typed. */
 export function createControls(side, firstView, actions) {
   let view = firstView;
-  const rank = html("input", { type: "number", min: 0, placeholder: "rank", "aria-label": "Go to rank", title: "Go to a rank", onchange: goToRank });
+  const rank = html("input", {
+    type: "number",
+    min: 0,
+    placeholder: "rank",
+    "aria-label": "Go to rank",
+    title: "Go to a rank",
+    onchange: goToRank,
+  });
   const zoomOut = button("−", () => actions.zoom(0.5), { "aria-label": "Zoom out" });
-  const zoomIn = button("+", () => actions.zoom(2), { "aria-label": "Zoom in", title: "Zoom in. Ctrl and the wheel zoom too, and dragging pans." });
+  const zoomIn = button("+", () => actions.zoom(2), {
+    "aria-label": "Zoom in",
+    title: "Zoom in. Ctrl and the wheel zoom too, and dragging pans.",
+  });
   const fit = button("Fit", () => actions.fit(), { title: "Show the whole tensor" });
   const showing = html("code", { class: "pk-muted pk-showing" });
-  const element = html("div", { class: "pk-controls" }, showing, rank, html("span", { class: "pk-joined" }, zoomOut, zoomIn, fit));
+  const element = html(
+    "div",
+    { class: "pk-controls" },
+    showing,
+    rank,
+    html("span", { class: "pk-joined" }, zoomOut, zoomIn, fit),
+  );
   const plane = html("div", { class: "pk-plane", hidden: view.shape.length < 3 });
 
   function goToRank() {
     const known = rank.value === "" || side.mesh.ranks.includes(rank.valueAsNumber);
     rank.setAttribute("aria-invalid", `${!known}`);
-    if (known) actions.choose(rank.value === "" ? null : { side: side.role, rank: rank.valueAsNumber, box: null });
+    if (known)
+      actions.choose(rank.value === "" ? null : { side: side.role, rank: rank.valueAsNumber, box: null });
     else showing.textContent = `no rank ${rank.value} in this mesh`;
   }
 
@@ -31,10 +48,27 @@ export function createControls(side, firstView, actions) {
   function drawPlane() {
     const dims = count(view.shape.length);
     const options = dims.map((dim) => [dim, `dim ${dim} (${view.shape[dim]})`]);
-    const picker = (name, axis) => html("label", null, name, select(name, options, view.dims[axis], (dim) => chooseDim(axis, Number(dim))));
+    const picker = (name, axis) =>
+      html(
+        "label",
+        null,
+        name,
+        select(name, options, view.dims[axis], (dim) => chooseDim(axis, Number(dim))),
+      );
     const stepper = (dim) => {
       const oninput = (event) => actions.look(withRange(view, dim, event.target.valueAsNumber, 1));
-      return html("label", null, `dim ${dim}`, html("input", { type: "range", max: view.shape[dim] - 1, value: view.low[dim], "data-dim": dim, oninput }));
+      return html(
+        "label",
+        null,
+        `dim ${dim}`,
+        html("input", {
+          type: "range",
+          max: view.shape[dim] - 1,
+          value: view.low[dim],
+          "data-dim": dim,
+          oninput,
+        }),
+      );
     };
     fill(plane, ["Down", "Across"].map(picker), dims.filter((dim) => !view.dims.includes(dim)).map(stepper));
   }

@@ -1,32 +1,53 @@
 // One picture of a tensor: its chunks, its shards, or the two laid over each other.
 
 import { across, boxAt, holdersOf } from "./boxes.js";
-import { clamp, count, fill, keys, pointIn, svg } from "./dom.js";
+import { clamp, count, fill, keys, pointIn, svg, uniqueId } from "./dom.js";
 import { formatBytes, formatNumber, formatShape, rankColour, rankNames } from "./format.js";
 import { caption, spacedTicks, textWidth, touches } from "./labels.js";
-import { SMALLEST_TILE, atLeast, boundsOf, drawTiles, inset, outlineOf, rectangle } from "./tiles.js";
+import {
+  SMALLEST_TILE,
+  atLeast,
+  bandsOf,
+  boundsOf,
+  drawTiles,
+  inset,
+  outlineOf,
+  rectangle,
+} from "./tiles.js";
 import { elementAt, isZoomed, placeOf, visibleIn, withRange } from "./viewport.js";
 
 const PANEL_HEIGHT = 236;
-const MOST_PIECES_DRAWN = 1500;
+const [FEW_PIECES, MOST_PIECES_DRAWN] = [48, 1500];
 const MOST_GRID_LINES = 32;
 const SHARD_FRAME = 5;
-let hatches = 0;
 
 /**
  * Pointing picks boxes of `side`. With `saved`, the panel shows the pieces of those chunks inside them.
- * `actions` are hover(part), choose(part), look(view), zoom(factor, anchor) and fit().
+ * `actions` are hover(part), choose(part), toggle(part), look(view), zoom(factor, anchor) and fit().
  */
 export function createTensorPanel(scene, side, saved, actions) {
   const [base, light] = [svg("g", { class: "pk-base" }), svg("g")];
   const axes = svg("g");
-  const hatchId = `pk-hatch-${Math.random().toString(36).slice(2)}-${hatches++}`;
-  const pattern = { id: hatchId, width: 7, height: 7, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)" };
+  const hatchId = uniqueId();
+  const pattern = {
+    id: hatchId,
+    width: 7,
+    height: 7,
+    patternUnits: "userSpaceOnUse",
+    patternTransform: "rotate(45)",
+  };
   const hatch = side.partial && !saved ? `url(#${hatchId})` : null;
   const name = saved ? "Overlaid" : side.title;
   const element = svg(
     "svg",
-    { class: "pk-tensor", height: PANEL_HEIGHT + 26, tabindex: 0, role: "group", "data-panel": name, "aria-label": `${name}. Arrow keys choose a ${side.role}; plus, minus and zero zoom.` },
+    {
+      class: "pk-tensor",
+      height: PANEL_HEIGHT + 26,
+      tabindex: 0,
+      role: "group",
+      "data-panel": name,
+      "aria-label": `${name}. Arrow keys choose a ${side.role}; plus, minus and zero zoom.`,
+    },
     hatch && svg("pattern", pattern, svg("rect", { width: 2.5, height: 7, fill: "#fff", opacity: 0.5 })),
     axes,
     base,
@@ -43,19 +64,35 @@ export function createTensorPanel(scene, side, saved, actions) {
 
   function pieceTile(pieces, row) {
     const [writers, readers] = [holdersOf(saved, pieces.chunk[row]), holdersOf(side, pieces.shard[row])];
-    const names = () => rankNames(readers).slice(1).flatMap((text) => [`${writers[0]} → ${text}`, `${writers[0]}→${text}`]);
+    const names = () =>
+      rankNames(readers)
+        .slice(1)
+        .flatMap((text) => [`${writers[0]} → ${text}`, `${writers[0]}→${text}`]);
     // Pieces shrink to fit inside the frame of their shard.
     const [outer, own] = [place(side, pieces.shard[row]), place(pieces, row)];
     const inner = hasFrame(outer) ? inset(outer, SHARD_FRAME) : outer;
     const [scaleX, scaleY] = [inner.w / outer.w, inner.h / outer.h];
-    const where = { x: inner.x + (own.x - outer.x) * scaleX, y: inner.y + (own.y - outer.y) * scaleY, w: own.w * scaleX, h: own.h * scaleY };
+    const where = {
+      x: inner.x + (own.x - outer.x) * scaleX,
+      y: inner.y + (own.y - outer.y) * scaleY,
+      w: own.w * scaleX,
+      h: own.h * scaleY,
+    };
     return { place: where, ranks: writers, describe: () => [names(), formatBytes(pieces.needed[row])] };
   }
 
   function shardFrames(shards) {
     const places = shards.map((box) => place(side, box));
-    const framed = (box, at) => hasFrame(places[at]) && rectangle(inset(places[at], 2.5), { class: "pk-shard-frame", rx: 5, stroke: rankColour(holdersOf(side, box)[0]) });
-    const lined = places.filter((where) => !hasFrame(where) && Math.min(where.w, where.h) >= 3);
+    const framed = (box, at) =>
+      hasFrame(places[at]) &&
+      rectangle(inset(places[at], 2.5), {
+        class: "pk-shard-frame",
+        rx: 5,
+        stroke: rankColour(holdersOf(side, box)[0]),
+      });
+    const thin = places.filter((where) => !hasFrame(where));
+    const lined =
+      thin.length > 1 ? bandsOf(thin.map((where) => ({ place: where }))).map((band) => band.place) : thin;
     return [shards.map(framed), svg("path", { class: "pk-shard-lines", d: lined.map(outlineOf).join("") })];
   }
 
@@ -64,15 +101,29 @@ export function createTensorPanel(scene, side, saved, actions) {
     frame = frameFor(view, width);
     element.setAttribute("width", width);
     if (side.shape.includes(0)) {
-      return fill(base, rectangle(frame, { class: "pk-hollow", rx: 4 }), caption(frame.x + frame.w / 2, frame.y + frame.h / 2, "no elements", "middle"));
+      return fill(
+        base,
+        rectangle(frame, { class: "pk-hollow", rx: 4 }),
+        caption(frame.x + frame.w / 2, frame.y + frame.h / 2, "no elements", "middle"),
+      );
     }
     const shown = visibleIn(view, side);
     const rows = saved && scene.pieces ? visibleIn(view, scene.pieces) : null;
-    const byPiece = rows !== null && rows.length <= MOST_PIECES_DRAWN;
-    const tiles = byPiece ? rows.map((row) => pieceTile(scene.pieces, row)) : (saved ? visibleIn(view, saved) : shown).map((box) => boxTile(saved ?? side, box));
+    const byPiece =
+      rows !== null &&
+      (rows.length <= FEW_PIECES ||
+        (rows.length <= MOST_PIECES_DRAWN && shown.some((box) => hasFrame(place(side, box)))));
+    const tiles = byPiece
+      ? rows.map((row) => pieceTile(scene.pieces, row))
+      : (saved ? visibleIn(view, saved) : shown).map((box) => boxTile(saved ?? side, box));
     const drawn = drawTiles(tiles, { hatch, labelBands: !saved });
     labels = drawn.labels;
-    fill(base, rectangle(frame, { class: "pk-frame" }), drawn.shapes, saved ? shardFrames(shown) : elementGrid(view, frame), labels.map((label) => label.element));
+    fill(
+      base,
+      rectangle(frame, { class: "pk-frame" }),
+      svg("g", { class: "pk-shapes" }, drawn.shapes, saved ? shardFrames(shown) : elementGrid(view, frame)),
+      labels.map((label) => label.element),
+    );
     fill(axes, byPiece ? axesOf(view, frame, scene.pieces, rows) : axesOf(view, frame, side, shown));
   }
 
@@ -82,15 +133,34 @@ export function createTensorPanel(scene, side, saved, actions) {
     const rows = related && focus.pieces ? visibleIn(view, focus.pieces, focus.rows) : [];
     let tiles = [];
     if (saved) tiles = rows.map((row) => pieceTile(focus.pieces, row));
-    else if (focus?.side === side) tiles = visibleIn(view, side, focus.boxes).map((box) => boxTile(side, box));
-    else tiles = rows.map((row) => boxTile(side, focus.pieces[side.role][row], place(focus.pieces, row), across(focus.pieces.sizes, row)));
+    else if (focus?.side === side)
+      tiles = visibleIn(view, side, focus.boxes).map((box) => boxTile(side, box));
+    else
+      tiles = rows.map((row) =>
+        boxTile(
+          side,
+          focus.pieces[side.role][row],
+          place(focus.pieces, row),
+          across(focus.pieces.sizes, row),
+        ),
+      );
     const places = tiles.map((tile) => tile.place);
     const drawn = drawTiles(tiles, { hatch, labelBands: !saved });
     const frames = saved && focus?.side === side ? visibleIn(view, side, focus.boxes) : [];
     const ringed = saved ? [] : places.length > 24 ? [boundsOf(places)] : places;
     base.classList.toggle("pk-dimmed", Boolean(related));
-    for (const label of labels) label.element.classList.toggle("pk-covered", places.some((lit) => touches(lit, label.place)));
-    fill(light, drawn.shapes, shardFrames(frames), ringed.map((lit) => rectangle(atLeast(inset(lit, 1), 2), { class: "pk-ring", rx: 4 })), drawn.labels.map((label) => label.element));
+    for (const label of labels)
+      label.element.classList.toggle(
+        "pk-covered",
+        places.some((lit) => touches(lit, label.place)),
+      );
+    fill(
+      light,
+      drawn.shapes,
+      shardFrames(frames),
+      ringed.map((lit) => rectangle(atLeast(inset(lit, 1), 2), { class: "pk-ring", rx: 4 })),
+      drawn.labels.map((label) => label.element),
+    );
   }
 
   function fractionsAt(event) {
@@ -100,7 +170,9 @@ export function createTensorPanel(scene, side, saved, actions) {
 
   function partAt(event) {
     const fractions = fractionsAt(event);
-    return fractions.every((at) => at >= 0 && at <= 1) ? partOf(boxAt(side, elementAt(view, fractions))) : null;
+    return fractions.every((at) => at >= 0 && at <= 1)
+      ? partOf(boxAt(side, elementAt(view, fractions)))
+      : null;
   }
 
   function partOf(box) {
@@ -113,7 +185,9 @@ export function createTensorPanel(scene, side, saved, actions) {
     if (box === undefined) return actions.choose(partOf(boxAt(side, view.low)));
     if (dim === undefined) return;
     const corner = view.low.map((at, other) => (view.dims.includes(other) ? side.offsets[other][box] : at));
-    const next = partOf(boxAt(side, corner.with(dim, forwards ? corner[dim] + side.sizes[dim][box] : corner[dim] - 1)));
+    const next = partOf(
+      boxAt(side, corner.with(dim, forwards ? corner[dim] + side.sizes[dim][box] : corner[dim] - 1)),
+    );
     if (next) actions.choose(next);
   }
 
@@ -125,7 +199,13 @@ export function createTensorPanel(scene, side, saved, actions) {
       if (!(drag.moved ||= Math.hypot(...shift) > 0.02)) return;
       element.setPointerCapture(event.pointerId);
       const span = (dim) => drag.view.high[dim] - drag.view.low[dim];
-      actions.look(view.dims.reduce((result, dim, axis) => withRange(result, dim, drag.view.low[dim] + shift[axis] * span(dim), span(dim)), view));
+      actions.look(
+        view.dims.reduce(
+          (result, dim, axis) =>
+            withRange(result, dim, drag.view.low[dim] + shift[axis] * span(dim), span(dim)),
+          view,
+        ),
+      );
     },
     pointerleave: () => actions.hover(null),
     click(event) {
@@ -149,7 +229,8 @@ export function createTensorPanel(scene, side, saved, actions) {
       Escape: () => actions.choose(null),
     }),
   };
-  for (const [type, listener] of Object.entries(listeners)) element.addEventListener(type, listener, { passive: false });
+  for (const [type, listener] of Object.entries(listeners))
+    element.addEventListener(type, listener, { passive: false });
 
   /** The least fraction of the view, down and across, that a box needs to carry its label. */
   const legible = () => [SMALLEST_TILE.h / frame.h, SMALLEST_TILE.w / frame.w];
@@ -157,37 +238,66 @@ export function createTensorPanel(scene, side, saved, actions) {
 }
 
 function hasFrame({ w, h }) {
-  return Math.min(w, h) >= 22;
+  return Math.min(w, h) >= 19;
 }
 
 /** The tensor's outline. It fills the panel whatever the shape, as true proportions would hide most tensors. */
 function frameFor({ shape, dims }, width) {
   const x = dims.length ? Math.ceil(textWidth(formatNumber(shape[dims[0]]), 10)) + 9 : 1;
   const room = Math.max(width - x - 6, 40);
-  return { x, y: 7, w: dims.length < 2 ? Math.min(room, 150) : Math.min(room, 420), h: dims.length ? PANEL_HEIGHT : 96 };
+  return {
+    x,
+    y: 7,
+    w: dims.length < 2 ? Math.min(room, 150) : Math.min(room, 420),
+    h: dims.length ? PANEL_HEIGHT : 96,
+  };
 }
 
 function elementGrid({ dims, low, high }, { x, y, w, h }) {
   const [rows = 1, columns = 1] = dims.map((dim) => high[dim] - low[dim]);
   if (Math.max(rows, columns) > MOST_GRID_LINES) return null;
-  const lines = [count(rows - 1).map((row) => `M${x} ${y + ((row + 1) * h) / rows}h${w}`), count(columns - 1).map((column) => `M${x + ((column + 1) * w) / columns} ${y}v${h}`)];
+  const lines = [
+    count(rows - 1).map((row) => `M${x} ${y + ((row + 1) * h) / rows}h${w}`),
+    count(columns - 1).map((column) => `M${x + ((column + 1) * w) / columns} ${y}v${h}`),
+  ];
   return svg("path", { class: "pk-pinstripes", d: lines.flat().join("") });
 }
 
 /** Numbers at the edges of boxes, and when zoomed a bar that says which part this is. */
 function axesOf({ shape, dims, low, high }, frame, table, shown) {
   return dims.map((dim, axis) => {
-    const edges = [...new Set([low[dim], high[dim], ...shown.map((box) => Math.max(table.offsets[dim][box], low[dim]))])].sort((one, other) => one - other);
-    const sparse = edges.filter((_, at) => at % Math.ceil(edges.length / 64) === 0 || at === edges.length - 1);
+    const edges = [
+      ...new Set([low[dim], high[dim], ...shown.map((box) => Math.max(table.offsets[dim][box], low[dim]))]),
+    ].sort((one, other) => one - other);
+    const sparse = edges.filter(
+      (_, at) => at % Math.ceil(edges.length / 64) === 0 || at === edges.length - 1,
+    );
     const ticks = sparse.map((edge) => {
       const [text, fraction] = [formatNumber(edge), (edge - low[dim]) / (high[dim] - low[dim])];
       if (axis === 0) return { text, at: frame.y + fraction * frame.h, extent: edges.length > 12 ? 26 : 13 };
       const half = textWidth(text, 10) / 2;
-      return { text, at: clamp(frame.x + fraction * frame.w, frame.x + half, frame.x + frame.w - half), extent: 2 * half + 10 };
+      return {
+        text,
+        at: clamp(frame.x + fraction * frame.w, frame.x + half, frame.x + frame.w - half),
+        extent: 2 * half + 10,
+      };
     });
-    const numbers = spacedTicks(ticks).map(({ text, at }) => (axis === 0 ? caption(frame.x - 5, at, text, "end") : caption(at, frame.y + frame.h + 12, text, "middle")));
+    const numbers = spacedTicks(ticks).map(({ text, at }) =>
+      axis === 0
+        ? caption(frame.x - 5, at, text, "end")
+        : caption(at, frame.y + frame.h + 12, text, "middle"),
+    );
     const [start, share] = [low[dim] / shape[dim], (high[dim] - low[dim]) / shape[dim]];
-    const track = (from, part) => (axis === 0 ? { x: frame.x + frame.w + 2, y: frame.y + from * frame.h, w: 3, h: part * frame.h } : { x: frame.x + from * frame.w, y: frame.y + frame.h + 2, w: part * frame.w, h: 3 });
-    return [numbers, share < 1 && [rectangle(track(0, 1), { class: "pk-track", rx: 1.5 }), rectangle(atLeast(track(start, share), 4), { class: "pk-thumb", rx: 1.5 })]];
+    const track = (from, part) =>
+      axis === 0
+        ? { x: frame.x + frame.w + 2, y: frame.y + from * frame.h, w: 3, h: part * frame.h }
+        : { x: frame.x + from * frame.w, y: frame.y + frame.h + 2, w: part * frame.w, h: 3 };
+    return [
+      numbers,
+      share < 1 && [
+        rectangle(track(0, 1), { class: "pk-track", rx: 1.5 }),
+        rectangle(atLeast(track(start, share), 4), { class: "pk-thumb", rx: 1.5 }),
+      ],
+    ];
   });
 }

@@ -11,7 +11,7 @@ import { createTensorPanel } from "./tensor_panel.js";
 import { revealing, visibleIn, wholeView, zoomed } from "./viewport.js";
 
 const COLUMN_GAP = 20;
-const MESH_HEIGHT = 132;
+const MESH_HEIGHT = 150;
 const NOTHING = { side: null, rank: null, box: null };
 
 export function createTensorView(choose) {
@@ -21,7 +21,17 @@ export function createTensorView(choose) {
   const stage = html("div", { class: "pk-stage" });
   const summary = html("div", { class: "pk-summary", "aria-live": "polite" });
   const table = html("div", { class: "pk-details", tabindex: 0 });
-  const element = html("div", { class: "pk-tensor-view" }, title, notices, html("div", { class: "pk-tools" }, layoutSlot, controlSlot), planeSlot, stage, summary, table);
+  const element = html(
+    "div",
+    { class: "pk-tensor-view" },
+    title,
+    notices,
+    html("div", { class: "pk-tools" }, layoutSlot, controlSlot),
+    planeSlot,
+    stage,
+    summary,
+    table,
+  );
 
   let shown = null; // The arguments of show().
   let parts = null; // The panels of the scene on show.
@@ -64,18 +74,38 @@ export function createTensorView(choose) {
     const alone = sides.length === 1;
     const meshes = sides.map((side) => createMeshPanel(side, share, alone ? 230 : MESH_HEIGHT, actions));
     const panels = sides.map((side) => createTensorPanel(scene, side, null, actions));
-    const heading = (name, note) => html("div", { class: "pk-heading" }, html("strong", null, name), html("span", { title: note }, note));
-    const marks = (side) => html("div", { class: "pk-marks" }, side.marks.map(([mark, text]) => html("span", { class: `pk-badge pk-${mark}-mark`, title: text }, text)));
-    const cells = sides.map((side, place) => [heading(side.title, side.note), meshes[place].element, panels[place].element, marks(side)]);
+    const heading = (name, note) =>
+      html("div", { class: "pk-heading" }, html("strong", null, name), html("span", { title: note }, note));
+    const marks = (side) =>
+      html(
+        "div",
+        { class: "pk-marks" },
+        side.marks.map((text) => html("span", { class: "pk-badge", title: text }, text)),
+      );
+    const cells = sides.map((side, place) => [
+      heading(side.title, side.note),
+      meshes[place].element,
+      panels[place].element,
+      marks(side),
+    ]);
     const flow = overlaid && createFlow(sides, share, Math.max(...meshes.map((mesh) => mesh.height), 100));
     if (overlaid) {
       panels.push(createTensorPanel(scene, sides[1], sides[0], actions));
-      cells.splice(1, 0, [heading("Overlaid", formatCount(scene.pieceCount, "piece")), flow.element, panels[2].element, html("div")]);
+      cells.splice(1, 0, [
+        heading("Overlaid", formatCount(scene.pieceCount, "piece")),
+        flow.element,
+        panels[2].element,
+        html("div"),
+      ]);
     }
     stage.className = alone ? "pk-stage pk-alone" : "pk-stage";
     stage.style.gridTemplateColumns = `repeat(${columns}, ${share}px)`;
     fill(stage, cells);
-    const controls = createControls(sides.findLast((side) => side.role === "shard") ?? sides[0], view, actions);
+    const controls = createControls(
+      sides.findLast((side) => side.role === "shard") ?? sides[0],
+      view,
+      actions,
+    );
     fill(controlSlot, controls.element);
     fill(planeSlot, controls.plane);
     parts = { scene, width, share, meshes, panels, flow, controls };
@@ -90,14 +120,28 @@ export function createTensorView(choose) {
 
   function lightUp(mostRows) {
     const { scene, kind, selection } = shown;
-    const focus = focusOf(scene, hovered ?? selection, scene.pieces ?? (hovered && !same(hovered, selection) ? null : fetched));
+    const focus = focusOf(
+      scene,
+      hovered ?? selection,
+      scene.pieces ?? (hovered && !same(hovered, selection) ? null : fetched),
+    );
     for (const part of [...parts.meshes, ...parts.panels]) part.lightUp(focus);
     if (parts.flow) parts.flow.draw(scene.pieces, parts.rows, focus);
     const last = scene.sides.at(-1);
-    let listing = focus ?? { pieces: scene.pieces, rows: parts.rows, side: last, boxes: visibleIn(viewOf(last), last) };
+    let listing = focus ?? {
+      pieces: scene.pieces,
+      rows: parts.rows,
+      side: last,
+      boxes: visibleIn(viewOf(last), last),
+    };
     // What a holder's shard becomes in a save is its chunks.
-    if (kind === "save" && focus?.pieces) listing = { side: last, boxes: focus.rows.map((row) => focus.pieces.chunk[row]) };
-    fill(summary, summaryOf(scene, kind, focus), lacking && html("span", { class: "pk-muted" }, ` ${lacking}`));
+    if (kind === "save" && focus?.pieces)
+      listing = { side: last, boxes: focus.rows.map((row) => focus.pieces.chunk[row]) };
+    fill(
+      summary,
+      summaryOf(scene, kind, focus),
+      lacking && html("span", { class: "pk-muted" }, ` ${lacking}`),
+    );
     fill(table, tableOf(scene, kind, listing, mostRows, lightUp));
   }
 
@@ -117,9 +161,20 @@ export function createTensorView(choose) {
     if (shown?.scene !== scene) [view, hovered] = [wholeView(shape, dims), null];
     [shown, fetched, lacking] = [next, null, ""];
 
-    const tied = tensor.tiedTo !== undefined && html("span", { class: "pk-badge" }, `tied to ${tensor.tiedTo}`);
-    fill(title, html("strong", { class: "pk-name" }, tensor.name), html("span", null, scene.facts.join(" · ")), tied);
-    fill(notices, tensor.problems.map(({ kind, detail }) => html("p", { class: "pk-notice" }, html("b", null, `${kind}: `), `it ${detail}`)));
+    const tied =
+      tensor.tiedTo !== undefined && html("span", { class: "pk-badge" }, `tied to ${tensor.tiedTo}`);
+    fill(
+      title,
+      html("strong", { class: "pk-name" }, tensor.name),
+      html("span", null, scene.facts.join(" · ")),
+      tied,
+    );
+    fill(
+      notices,
+      tensor.problems.map(({ kind, detail }) =>
+        html("p", { class: "pk-notice" }, html("b", null, `${kind}: `), `it ${detail}`),
+      ),
+    );
     if (!layoutSlot.firstChild) layoutSlot.append(layoutField);
     if (parts?.scene !== scene || parts.width !== stage.clientWidth) build(next, stage.clientWidth);
     const focus = focusOf(scene, selection, null);

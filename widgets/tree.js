@@ -20,11 +20,21 @@ export function createTree(openTensor) {
   let marked = null;
   const toggled = new Set(); // Folders start open and folded layers closed; these are the other way.
 
-  const search = html("input", { type: "search", placeholder: "Search tensors", "aria-label": "Search tensors", oninput: () => draw(PAGE) });
-  const sort = select("Sort by", Object.keys(ORDERS).map((name) => [name, name]), order, (value) => {
-    order = value;
-    draw(PAGE);
+  const search = html("input", {
+    type: "search",
+    placeholder: "Search tensors",
+    "aria-label": "Search tensors",
+    oninput: () => draw(PAGE),
   });
+  const sort = select(
+    "Sort by",
+    Object.keys(ORDERS).map((name) => [name, name]),
+    order,
+    (value) => {
+      order = value;
+      draw(PAGE);
+    },
+  );
   const focused = () => rows.findIndex((row) => row.element === list.querySelector(":focus"));
   const focusOn = (place) => rows[place]?.element.focus();
   const onkeydown = keys({
@@ -64,10 +74,22 @@ export function createTree(openTensor) {
     // The heaviest tensors are wanted whichever folder they are in.
     walk(order === "bytes" ? leaves : branch(leaves, 0), 0);
     rows = visible.slice(0, most);
-    for (const row of rows) row.element = rowOf(row, () => (row.fold ? openTensor(row.names[0]) : toggle(row)), () => toggle(row));
+    for (const row of rows)
+      row.element = rowOf(
+        row,
+        () => (row.fold ? openTensor(row.names[0]) : toggle(row)),
+        () => toggle(row),
+      );
     const more = visible.length > most && button("Show more", () => draw(most + PAGE));
-    const none = !rows.length && html("p", { class: "pk-muted" }, `None of the ${formatCount(tensors.size, "tensor")} matches.`);
-    fill(list, rows.map((row) => row.element), more, none);
+    const none =
+      !rows.length &&
+      html("p", { class: "pk-muted" }, `None of the ${formatCount(tensors.size, "tensor")} matches.`);
+    fill(
+      list,
+      rows.map((row) => row.element),
+      more,
+      none,
+    );
     mark(marked);
   }
 
@@ -78,8 +100,12 @@ export function createTree(openTensor) {
       row.element.tabIndex = row === (chosen ?? rows[0]) ? 0 : -1;
     }
     if (chosen && name !== marked) {
-      const [top, bottom] = [chosen.element.offsetTop, chosen.element.offsetTop + chosen.element.offsetHeight];
-      if (top < list.scrollTop || bottom > list.scrollTop + list.clientHeight) list.scrollTop = top - list.clientHeight / 2;
+      const [top, bottom] = [
+        chosen.element.offsetTop,
+        chosen.element.offsetTop + chosen.element.offsetHeight,
+      ];
+      if (top < list.scrollTop || bottom > list.scrollTop + list.clientHeight)
+        list.scrollTop = top - list.clientHeight / 2;
     }
     marked = name;
   }
@@ -95,12 +121,26 @@ export function createTree(openTensor) {
 /** A fold as a node, with those of its names that match every word. */
 function leafOf(fold, place, words, tensors) {
   const traits = ` ${fold.dtype} ${fold.layout}`;
-  const names = fold.names.filter((name) => words.every((word) => (name + traits).toLowerCase().includes(word)));
+  const names = fold.names.filter((name) =>
+    words.every((word) => (name + traits).toLowerCase().includes(word)),
+  );
   if (!names.length) return [];
   const path = names.length === 1 ? names[0].split(".") : fold.path;
   const problem = tensors.get(names[0]).problems[0]?.kind;
   const bytes = fold.ties.length ? 0 : fold.bytes * names.length;
-  return [{ key: `fold ${place}`, label: path.join("."), path, fold, names, problem, troubled: Boolean(problem), bytes, children: [] }];
+  return [
+    {
+      key: `fold ${place}`,
+      label: path.join("."),
+      path,
+      fold,
+      names,
+      problem,
+      troubled: Boolean(problem),
+      bytes,
+      children: [],
+    },
+  ];
 }
 
 function membersOf(node) {
@@ -145,7 +185,13 @@ function rowOf({ label, fold, names, problem, bytes, depth, isOpen, isMember }, 
   const state = { "aria-level": depth + 1, "aria-expanded": isOpen === null ? null : `${isOpen}` };
   return html(
     "div",
-    { class: fold ? "pk-row" : "pk-row pk-folder", role: "treeitem", style: `--depth:${depth}`, onclick, ...state },
+    {
+      class: fold ? "pk-row" : "pk-row pk-folder",
+      role: "treeitem",
+      style: `--depth:${depth}`,
+      onclick,
+      ...state,
+    },
     html("span", { class: "pk-twist", onclick: twist }),
     html(
       "div",

@@ -4,7 +4,12 @@ import { clamp } from "./dom.js";
 
 export function wholeView(shape, dims, low = []) {
   const start = shape.map((_, dim) => (dims.includes(dim) ? 0 : Math.floor(low[dim] ?? 0)));
-  return { shape, dims, low: start, high: shape.map((size, dim) => (dims.includes(dim) ? size : start[dim] + 1)) };
+  return {
+    shape,
+    dims,
+    low: start,
+    high: shape.map((size, dim) => (dims.includes(dim) ? size : start[dim] + 1)),
+  };
 }
 
 export function isZoomed({ shape, dims, low, high }) {
@@ -35,7 +40,7 @@ export function revealing(view, offsets, sizes, least) {
     if (axis < 0) return low >= offsets[dim] && low < end ? result : withRange(result, dim, offsets[dim], 1);
     const thin = sizes[dim] / (high - low) < least[axis];
     if (!thin && offsets[dim] >= low && end <= high) return result;
-    const span = thin ? sizes[dim] / least[axis] / 2 : Math.max(high - low, sizes[dim]);
+    const span = thin ? sizes[dim] / least[axis] / 3.6 : Math.max(high - low, sizes[dim]);
     return withRange(result, dim, offsets[dim] + (sizes[dim] - span) / 2, span);
   }, view);
 }
@@ -45,7 +50,12 @@ export function visibleIn({ low, high }, table, rows = null) {
   for (let place = 0; place < (rows ? rows.length : table.count); place++) {
     const box = rows ? rows[place] : place;
     let dim = 0;
-    while (dim < low.length && table.offsets[dim][box] < high[dim] && table.offsets[dim][box] + table.sizes[dim][box] > low[dim]) dim++;
+    while (
+      dim < low.length &&
+      table.offsets[dim][box] < high[dim] &&
+      table.offsets[dim][box] + table.sizes[dim][box] > low[dim]
+    )
+      dim++;
     if (dim === low.length) shown.push(box);
   }
   return shown;
@@ -56,9 +66,16 @@ export function placeOf({ dims, low, high }, table, box, frame) {
   const [[top, bottom], [left, right]] = [dims[0], dims[1]].map((dim) => {
     if (dim === undefined) return [0, 1];
     const start = table.offsets[dim][box];
-    return [start, start + table.sizes[dim][box]].map((at) => clamp((at - low[dim]) / (high[dim] - low[dim]), 0, 1));
+    return [start, start + table.sizes[dim][box]].map((at) =>
+      clamp((at - low[dim]) / (high[dim] - low[dim]), 0, 1),
+    );
   });
-  return { x: frame.x + left * frame.w, y: frame.y + top * frame.h, w: (right - left) * frame.w, h: (bottom - top) * frame.h };
+  return {
+    x: frame.x + left * frame.w,
+    y: frame.y + top * frame.h,
+    w: (right - left) * frame.w,
+    h: (bottom - top) * frame.h,
+  };
 }
 
 /** The element of the tensor at fractions of the view, down and across. */
@@ -70,6 +87,7 @@ export function elementAt({ dims, low, high }, fractions) {
 }
 
 export function describeView({ shape, dims, low, high }) {
-  const part = (size, dim) => (!dims.includes(dim) ? low[dim] : high[dim] - low[dim] === size ? ":" : `${low[dim]}:${high[dim]}`);
+  const part = (size, dim) =>
+    !dims.includes(dim) ? low[dim] : high[dim] - low[dim] === size ? ":" : `${low[dim]}:${high[dim]}`;
   return `[${shape.map(part).join(", ")}]`;
 }

@@ -6,8 +6,16 @@ import { button, fill, html, select } from "./dom.js";
 export function createWhatIf(edit) {
   const message = html("p", { class: "pk-notice", role: "alert", hidden: true });
   const mesh = entryField("Target mesh", "dp=4, tp=2", "Axes and their sizes. Enter plans the load.");
-  const layout = entryField("Target layout", "dp, None", "For each dim an axis, None, or axes in brackets from outer to inner.");
-  const scopes = [["layers", "in every layer"], ["tensor", "for this tensor"], ["all", "for all tensors"]];
+  const layout = entryField(
+    "Target layout",
+    "dp, None",
+    "For each dim an axis, None, or axes in brackets from outer to inner.",
+  );
+  const scopes = [
+    ["layers", "in every layer"],
+    ["tensor", "for this tensor"],
+    ["all", "for all tensors"],
+  ];
   const scope = select("Where the layout applies", scopes, "layers", () => {});
   const reset = button("Reset", () => send("reset"), { hidden: true });
   const form = (...fields) => html("form", { class: "pk-what-if", hidden: !edit, onsubmit: submit }, fields);
@@ -19,20 +27,27 @@ export function createWhatIf(edit) {
   function submit(event) {
     event.preventDefault();
     const newMesh = mesh.value !== mesh.defaultValue ? mesh.value : null;
-    const newLayout = event.currentTarget === layoutField || layout.value !== layout.defaultValue ? layout.value : null;
+    const newLayout =
+      event.currentTarget === layoutField || layout.value !== layout.defaultValue ? layout.value : null;
     if (newMesh === null && newLayout === null) complain("");
     else send("edit", newMesh, tensorName, newLayout, scope.value);
   }
 
   async function send(...question) {
     element.setAttribute("aria-busy", "true");
-    complain(await edit(...question).then(() => "", (error) => error.message));
+    complain(
+      await edit(...question).then(
+        () => "",
+        (error) => error.message,
+      ),
+    );
     element.setAttribute("aria-busy", "false");
   }
 
   function complain(text) {
     fill(message, text).hidden = !text;
-    for (const field of [mesh, layout]) field.setAttribute("aria-invalid", `${Boolean(text) && field.value !== field.defaultValue}`);
+    for (const field of [mesh, layout])
+      field.setAttribute("aria-invalid", `${Boolean(text) && field.value !== field.defaultValue}`);
   }
 
   function showPlan(targetMesh, edited) {
@@ -53,5 +68,12 @@ export function createWhatIf(edit) {
 }
 
 function entryField(name, placeholder, title) {
-  return html("input", { class: "pk-entry", "aria-label": name, placeholder, title, spellcheck: "false", autocomplete: "off" });
+  return html("input", {
+    class: "pk-entry",
+    "aria-label": name,
+    placeholder,
+    title,
+    spellcheck: "false",
+    autocomplete: "off",
+  });
 }

@@ -74,11 +74,11 @@ class Explorer(anywidget.AnyWidget):
         return self._answers.code()
 
     def set_mesh(self, mesh: Mesh | str) -> None:
-        """Plans a load on this mesh. Layouts keep the axes that it has; with none in common, they split rows."""
+        """Plans a load on this mesh. Layouts keep the axes that it has, or with none in common split rows."""
         self._apply(self._with_mesh(self._what_if, mesh))
 
     def set_layout(self, tensor: str, layout: Layout | str, *, scope: Scope = "tensor") -> None:
-        """Plans a load with this layout for a tensor, for its like in all `"layers"`, or for `"all"` tensors."""
+        """Plans a load with this layout for one tensor, its like in all `"layers"`, or `"all"` tensors."""
         self._apply(self._with_layout(self._what_if, tensor, layout, scope))
 
     def reset(self) -> None:
@@ -110,15 +110,14 @@ class Explorer(anywidget.AnyWidget):
 
     @traitlets.validate("plan")
     def _resolve_plan(self, proposal: Any) -> Subject:
-        subject = resolve(proposal.value)
-        if subject is not self._subject:
-            self._study(subject)
-            self._what_if = WhatIf(subject)
-        return subject
+        if proposal.value is not self._subject:
+            self._study(resolve(proposal.value))
+            self._what_if = WhatIf(self._subject)
+        return self._subject
 
     @traitlets.validate("selection")
     def _complete_selection(self, proposal: Any) -> dict[str, Any]:
-        return complete(self._survey, proposal.value)
+        return complete(self._survey, proposal.value, self.selection and self.selection["tensor"])
 
     def _study(self, subject: Subject) -> None:
         survey = survey_of(subject)
@@ -212,7 +211,7 @@ def explore(subject: Any, plan: ShardingPlan | None = None, *, tensor: str | Non
     >>> saved = {"w": pk.TensorSpec((120,), "float32", pk.Layout(pk.Mesh(dp=4), "dp"))}
     >>> explorer = pk.explore(pk.plan_load(saved, pk.Layout(pk.Mesh(dp=3), "dp")))
     >>> explorer
-    <Explorer: Load plan, dp=4 → dp=3: 1 tensor, 480 B needed, 720 B read, 240 B at most a rank>
+    <Explorer: Load plan, dp=4 → dp=3: 1 tensor, 480 B needed, 720 B read, 240 B on the busiest rank>
     >>> explorer.to_html("plan.html").name
     'plan.html'
     """

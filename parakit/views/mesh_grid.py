@@ -70,7 +70,9 @@ def _blocks(width: int, length: int, planes: int) -> tuple[int, int]:
     def extent(choice: tuple[int, int]) -> float:
         height, side_by_side = choice
         count = planes * -(-length // height)
-        return max(side_by_side * (width + 1) / _ASPECT, -(-count // side_by_side) * (height + 1))
+        longest = max(side_by_side * (width + 1) / _ASPECT, -(-count // side_by_side) * (height + 1))
+        # A plane is cut up only for cells that are much larger.
+        return longest * (1 if height == length else 1.6)
 
     heights = [length] + [1 << power for power in range(3, (length - 1).bit_length())]
     choices = [(height, n + 1) for height in heights for n in range(min(planes * -(-length // height), 256))]

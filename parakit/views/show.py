@@ -9,10 +9,13 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import TensorSpec
+from parakit.planning.dry_run import DryRun
 from parakit.views import text
+from parakit.views.figures.dry_run_page import dry_run_page
 from parakit.views.figures.pages import Focus, mesh_page, survey_page, tensor_page
+from parakit.views.figures.timeline_page import timeline_page
 from parakit.views.scene import Scene, Side, name_shape
-from parakit.views.subjects import is_tensor, resolve, single_spec
+from parakit.views.subjects import is_instance, is_tensor, resolve, single_spec
 from parakit.views.survey import survey_of
 
 if TYPE_CHECKING:
@@ -63,6 +66,12 @@ def show(
     if isinstance(subject, Mesh):
         allow()
         figure = mesh_page(subject)
+    elif isinstance(subject, DryRun):
+        allow()
+        figure = dry_run_page(subject)
+    elif is_instance(subject, "parakit.cluster.record", "CollectiveRecord"):
+        allow()
+        figure = timeline_page(subject)
     elif isinstance(subject, Layout):
         allow("shape", "dims", "index", "rank")
         spec = single_spec(subject, shape)

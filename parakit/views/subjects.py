@@ -19,7 +19,7 @@ Subject = ModelSpecs | Source | LoadPlan
 def resolve(subject: object, plan: Any = None) -> Subject:
     """Many tensors as specs, a save plan, an opened checkpoint or a load plan. It never communicates."""
     if plan is not None:
-        if not hasattr(plan, "specs"):
+        if not _is_sharding_plan(plan):
             raise ShardingError(
                 f"The second argument is a model's ShardingPlan, not a {type(plan).__name__}. Give a "
                 "Layout its shape with shape=, and make a load plan with pk.plan_load(source, target)."
@@ -41,7 +41,7 @@ def resolve(subject: object, plan: Any = None) -> Subject:
         return specs_of(subject)
     if isinstance(subject, Mapping):
         return ModelSpecs.flatten(subject)
-    if hasattr(subject, "specs") and hasattr(subject, "mesh"):
+    if _is_sharding_plan(subject):
         raise ShardingError(
             f"A {type(subject).__name__} needs its model: pass the model first, then the plan."
         )
@@ -53,24 +53,31 @@ def resolve(subject: object, plan: Any = None) -> Subject:
 
 
 def single_spec(subject: Any, shape: Sequence[int] | None = None) -> TensorSpec:
-    """The spec of a spec or a live tensor. A layout gets `shape`, or one that it divides evenly."""
+    """The spec of a spec or a live tensor. A layout gets `shape`, or a likely one."""
     if isinstance(subject, TensorSpec):
         return subject
     if isinstance(subject, Layout):
-        return TensorSpec(_example_shape(subject) if shape is None else shape, "uint8", subject)
+        return TensorSpec(example_shape(subject) if shape is None else shape, "uint8", subject)
     from parakit.tensors.describe import spec_of
 
     return spec_of(subject)
 
 
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: no value is of a class whose module was never imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return is_instance(value, "torch", "Tensor")
 
 
 def _is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
+    return is_instance(value, "torch.nn", "Module")
+
+
+def _is_sharding_plan(value: object) -> bool:
+    return is_instance(value, "parakit.sharding.plan", "ShardingPlan")
 
 
 def _holds_live_values(nested: Mapping[Any, object]) -> bool:
@@ -80,7 +87,8 @@ def _holds_live_values(nested: Mapping[Any, object]) -> bool:
     )
 
 
-def _example_shape(layout: Layout) -> tuple[int, ...]:
+def example_shape(layout: Layout) -> tuple[int, ...]:
+    """The shape that an irregular layout fills, or a small one that a regular layout divides evenly."""
     if not layout.is_regular:
         anything = (2**62,) * layout.min_ndim
         return tuple(layout.shards(anything).boxes.ends.max(axis=0, initial=0).tolist())

@@ -76,7 +76,7 @@ class Survey(ABC):
         facts = [(f"{count:,}", "tensor" if count == 1 else "tensors")]
         facts += [(format_bytes(series.sum()), what) for what, series in self.bytes_by_rank.items()]
         *_, paid = self.bytes_by_rank.values()
-        return [*facts, (format_bytes(paid.max(initial=0)), "at most a rank")]
+        return [*facts, (format_bytes(paid.max(initial=0)), "on the busiest rank")]
 
     def find(self, tensor: str | None) -> str:
         """The full name for a name or its dotted end. With None, the tensor with most to show."""
@@ -99,12 +99,12 @@ class Survey(ABC):
         raise ShardingError(f"No tensor is named {tensor!r}. {hint}")
 
     def worst(self, count: int) -> list[tuple[Fold, list[int]]]:
-        """The folded tensors that waste most, then those that weigh most, with their bytes."""
+        """The folded tensors that cost most, with their bytes."""
         rows = [
             (folded, [sum(column) for column in zip(*map(self.bytes_of, folded.names), strict=True)])
             for folded in self.folds
         ]
-        rows.sort(key=lambda row: (abs(row[1][-1] - row[1][0]), row[1][-1]), reverse=True)
+        rows.sort(key=lambda row: max(row[1]), reverse=True)
         return [row for row in rows if any(row[1])][:count]
 
     def _bytes_held(self, name: str) -> int:
@@ -165,7 +165,10 @@ class LoadSurvey(Survey):
     def __init__(self, plan: LoadPlan) -> None:
         self.plan, self.source, self.ties, self.problems = plan, plan.source, plan.target.ties, plan.problems
         self._troubled = {problem.name: problem.kind for problem in plan.problems}
-        unexpected = {name: self.source.tensors[name] for name in self._troubled if name not in plan.target}
+        saved = self.source.tensors
+        unexpected = {
+            name: saved[name] for name in self._troubled if name in saved and name not in plan.target
+        }
         self.specs = {**plan.target, **unexpected}
         self._read_as = {self.ties.get(name, name): name for name in reversed(plan.stored_names)}
         self._totals: dict[Transfer, tuple[int, int]] = {}
@@ -210,10 +213,9 @@ class LoadSurvey(Survey):
 
     def traffic(self, most_bins: int, within: tuple[range, range] | None = None) -> tuple[Ints, list[range]]:
         """The bytes between bins of saving and loading ranks, and the first rank of each bin."""
-        window = {"within": within} if within else {}
         within = within or (range(self.plan.source_world_size), range(self.plan.world_size))
         down, across = (1 << max(-(-len(ranks) // most_bins) - 1, 0).bit_length() for ranks in within)
-        matrix = self.plan.traffic(ranks_per_bin=(down, across), **window)
+        matrix = self.plan.traffic(ranks_per_bin=(down, across), within=within)
         return matrix, [within[0][::down], within[1][::across]]
 
     def _reading(self, name: str) -> str | None:

@@ -10,12 +10,12 @@ from matplotlib.colors import LinearSegmentedColormap, to_rgba_array
 
 from parakit.geometry.mesh import Ints
 from parakit.geometry.text import format_bytes
-from parakit.views.figures.sheet import Area, Sheet, text_width
-from parakit.views.palette import HEAT, INK, MANY_RANKS, MUTED, PANEL, PAPER, RULE, rank_colour
+from parakit.views.figures.sheet import MARGIN, Area, Sheet, text_width
+from parakit.views.palette import HEAT, INK, MUTED, PANEL, PAPER, RULE, rank_colour
 
-_MOST_BARS = 64
+_MOST_BARS = 32
 _SIZE = 6.5
-_PALE = 0.4
+_PALE = 0.35
 
 
 def round_steps(largest: float) -> list[float]:
@@ -25,14 +25,22 @@ def round_steps(largest: float) -> list[float]:
     return [step * count for count in range(int(largest / step) + 1)]
 
 
+def shades(colours: Sequence[str]) -> list[tuple[float, ...]]:
+    """The colours, from full to pale."""
+    return list(map(tuple, to_rgba_array(colours, np.linspace(1, _PALE, len(colours))))) if colours else []
+
+
 def draw_key(
-    sheet: Sheet, x: float, y: float, entries: Mapping[str, object], *, hatches: Sequence[str] = ()
-) -> None:
-    """A row of named colours."""
-    for place, (name, colour) in enumerate(entries.items()):
-        hatch = hatches[place] if hatches else None
-        sheet.rectangles([(x, y - 3.5, 7, 7)], colour, edge=PAPER, linewidths=0, hatch=hatch)
+    sheet: Sheet, left: float, y: float, entries: Mapping[str, object], *, hatch: str | None = None
+) -> float:
+    """Named colours, in as many lines as they need. Returns the height of the last line on the page."""
+    x = left
+    for name, colour in entries.items():
+        if x + 10 + text_width(name, 7) > sheet.width - MARGIN and x > left:
+            x, y = left, y + 12
+        sheet.rectangles([(x, y - 3.5, 7, 7)], [colour], edge=PAPER, linewidths=0, hatch=hatch)
         x += sheet.text(x + 10, y, name, size=7, colour=MUTED) + 20
+    return y
 
 
 def draw_rank_bars(sheet: Sheet, area: Area, series: Mapping[str, Ints], *, stacked: bool = False) -> None:
@@ -48,7 +56,7 @@ def draw_rank_bars(sheet: Sheet, area: Area, series: Mapping[str, Ints], *, stac
     sheet.heading(
         area.left, area.top + 5, title, f"the busiest of every {per_bar}" * (per_bar > 1), area.width
     )
-    alphas = np.linspace(1, _PALE, count) if stacked else np.linspace(1, _PALE, count)[::-1]
+    alphas = np.linspace(1, _PALE, count)[:: 1 if stacked else -1]
     if count > 1:
         draw_key(
             sheet,
@@ -68,7 +76,7 @@ def draw_rank_bars(sheet: Sheet, area: Area, series: Mapping[str, Ints], *, stac
     centres = plot.left + (np.arange(len(firsts)) + 0.5) * slot
     abreast = 1 if stacked else count
     width = min(slot * 0.84 / abreast, 38)
-    colours = [rank_colour(rank) if per_bar == 1 else MANY_RANKS for rank in firsts.tolist()]
+    colours = [rank_colour(rank) if per_bar == 1 else HEAT[1] for rank in firsts.tolist()]
     for place in range(count):
         lefts = centres + (place % abreast - abreast / 2) * width
         bars = [lefts, plot.bottom - tops[place] * scale, np.full(len(lefts), width), values[place] * scale]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from parakit.errors import ShardingError
 from parakit.geometry.box_array import BoxArray
 from parakit.geometry.mesh import Mesh
@@ -22,7 +20,7 @@ from parakit.views.palette import ALERT, MUTED
 from parakit.views.scene import Scene, Side, name_mesh
 from parakit.views.survey import LoadSurvey, Survey
 
-WIDTH, _GAP = 620, 22
+WIDTH, GAP = 620, 22
 _PANEL_HEIGHT, _CHART_HEIGHT = 176, 140
 _MOST_PROBLEMS = 6
 
@@ -45,29 +43,43 @@ def mesh_page(mesh: Mesh) -> Picture:
 
 
 def tensor_page(scene: Scene, facts: str, focus: Focus) -> Picture:
-    sheet = Sheet(480)
-    sheet.heading(MARGIN, MARGIN + 6, scene.name, facts, sheet.width - 2 * MARGIN, size=11)
-    bottom = _draw_scene(sheet, MARGIN + 24, scene, focus, overlaps=False, width=sheet.width - 2 * MARGIN)
-    lines = [f"{scene.name}: {facts}", *text.scene_lines(scene, with_pieces=False)]
-    return sheet.finish(bottom, text.join(lines))
+    small = scene.spec.layout.mesh.size <= 8
+    sheet = Sheet(400 if small else 500)
+    area = Area(MARGIN, MARGIN + 24, sheet.width - 2 * MARGIN, _PANEL_HEIGHT)
+    sheet.heading(MARGIN, MARGIN + 6, scene.name, facts, area.width, size=11)
+    bottom = _draw_alone(sheet, area, scene, focus)
+    return sheet.finish(
+        bottom, text.join([f"{scene.name}: {facts}", *text.scene_lines(scene, with_pieces=False)])
+    )
 
 
-def survey_page(survey: Survey, name: str, focus: Focus, *, costs: bool = True) -> Picture:
+def survey_page(survey: Survey, name: str, focus: Focus) -> Picture:
     sheet, scene, room = Sheet(WIDTH), survey.scene(name), WIDTH - 2 * MARGIN
     y = draw_title(sheet, survey.title, " → ".join(survey.meshes), survey.facts)
     if survey.problems:
         y = _draw_problems(sheet, y, survey)
     sheet.heading(MARGIN, y + 6, name, text.tensor_facts(scene), room)
+    area = Area(MARGIN, y + 22, room, _PANEL_HEIGHT)
     overlaps = isinstance(survey, LoadSurvey) and scene.transfer is not None and scene.spec.numel > 0
-    bottom = _draw_scene(sheet, y + 22, scene, focus, overlaps=overlaps, width=room)
-    if costs and any(series.any() for series in survey.bytes_by_rank.values()):
-        sheet.lines([(MARGIN, bottom + 8, WIDTH - MARGIN, bottom + 8)])
+    has_costs = any(series.any() for series in survey.bytes_by_rank.values())
+    if survey.kind == "model":
+        bottom = _draw_alone(sheet, area._replace(width=room * 0.62), scene, focus)
+        area = Area(MARGIN + room * 0.62 + GAP, area.top, room * 0.38 - GAP, _PANEL_HEIGHT + 18)
+    else:
+        alone = len(scene.sides) == 1
+        bottom = (
+            _draw_alone(sheet, area, scene, focus)
+            if alone
+            else _draw_pair(sheet, area, scene, focus, overlaps)
+        )
         area = Area(MARGIN, bottom + 18, room, _CHART_HEIGHT)
+        sheet.lines([(MARGIN, bottom + 8, area.right, bottom + 8)] * has_costs)
+    if has_costs:
         if isinstance(survey, LoadSurvey):
             draw_traffic(sheet, area._replace(left=area.right - 200, width=200), *survey.traffic(32))
-            area = area._replace(width=room - 200 - _GAP)
+            area = area._replace(width=room - 200 - GAP)
         draw_rank_bars(sheet, area, survey.bytes_by_rank)
-        bottom = area.bottom
+        bottom = max(bottom, area.bottom)
     lines = [*text.survey_lines(survey), f"{name}: {text.tensor_facts(scene)}"]
     return sheet.finish(bottom, text.join([*lines, *text.scene_lines(scene, with_pieces=overlaps)]))
 
@@ -92,53 +104,59 @@ def _draw_problems(sheet: Sheet, y: float, survey: Survey) -> float:
     return y + 28
 
 
-def _draw_scene(
-    sheet: Sheet, top: float, scene: Scene, focus: Focus, *, overlaps: bool, width: float
-) -> float:
-    """One side goes beside its mesh; two go below theirs, with their overlaps between. Returns the bottom."""
-    alone = len(scene.sides) == 1
-    count = 3 if overlaps else 2
-    share = (width - _GAP * (count - 1)) / count
-    columns = [Area(MARGIN + place * (share + _GAP), top, share, 0) for place in range(count)]
-    mesh_bottom = top
-    for side, column in zip(scene.sides, (columns[0], columns[-1]), strict=False):
-        sheet.heading(column.left, top + 5, side.title, text.side_facts(side), share, size=8.5)
-        area = Area(column.left, top + 14, share, _PANEL_HEIGHT - 20 if alone else 96)
-        bottom = draw_mesh(sheet, area, side.spec.layout.mesh, idle=side.idle_ranks.tolist())
-        mesh_bottom = max(mesh_bottom, _draw_marks(sheet, column, bottom, side) if alone else bottom)
+def _draw_alone(sheet: Sheet, area: Area, scene: Scene, focus: Focus) -> float:
+    """The only side of a scene, beside its mesh. Returns the bottom."""
+    (side,) = scene.sides
+    column = area._replace(width=area.width * 0.46 - GAP / 2, height=area.height - 20)
+    mesh_bottom = _draw_marks(sheet, column, _draw_side_mesh(sheet, column, side), side)
+    panel = Area(column.right + GAP / 2, area.top + 4, area.width - column.width - GAP / 2, area.height)
+    return max(mesh_bottom, _draw_panel(sheet, panel, scene, side, focus)[1])
 
-    lit, panel_top = _lit_boxes(scene, focus.rank), top + 4 if alone else mesh_bottom + 12
-    bottom = mesh_bottom
-    for side, column in zip(scene.sides, columns[1:] if alone else (columns[0], columns[-1]), strict=False):
-        plane = _plane(scene, side, focus, lit, most=(16, int(share // 26)))
-        area = _frame(plane, column, panel_top)
-        draw_side(sheet, area, side, plane, lit if side.spec.shape == scene.spec.shape else None)
-        below = area.bottom + 12
-        if not plane.is_whole or len(plane.shape) > 2:
-            sheet.text(
-                area.left, below + 9, f"showing {plane}", size=7, colour=MUTED, room=column.right - area.left
-            )
-            below += 12
-        bottom = max(
-            bottom,
-            below
-            if alone
-            else _draw_marks(
-                sheet, column._replace(left=area.left, width=column.right - area.left), below - 4, side
-            ),
-        )
+
+def _draw_pair(sheet: Sheet, area: Area, scene: Scene, focus: Focus, overlaps: bool) -> float:
+    """Two sides, each below its mesh, and their overlaps between them. Returns the bottom."""
+    count = 2 + overlaps
+    share = (area.width - GAP * (count - 1)) / count
+    columns = [Area(area.left + place * (share + GAP), area.top, share, 110) for place in range(count)]
+    placed = list(zip(scene.sides, (columns[0], columns[-1]), strict=True))
+    top = bottom = max(_draw_side_mesh(sheet, column, side) for side, column in placed) + 12
+    for side, column in placed:
+        plane, below = _draw_panel(sheet, column._replace(top=top, height=area.height), scene, side, focus)
+        bottom = max(bottom, _draw_marks(sheet, column, below - 2, side))
     if overlaps and scene.transfer is not None:
-        note = format_count(len(scene.transfer.pieces), "piece")
-        sheet.heading(columns[1].left, top + 5, "Overlaps", note, share, size=8.5)
-        for line, words in enumerate(("Each piece is one read:", "saving rank → loading rank.")):
-            sheet.text(columns[1].left, top + 21 + line * 11, words, size=7.5, colour=MUTED)
-        draw_overlaps(sheet, _frame(plane, columns[1], panel_top), scene, plane, lit)
+        middle, note = columns[1], format_count(len(scene.transfer.pieces), "piece")
+        sheet.heading(middle.left, area.top + 5, "Overlaid", note, share, size=8.5)
+        for line, words in enumerate(
+            ("A frame is a target shard. Each piece in it", "is one read: saving rank → loading rank.")
+        ):
+            sheet.text(middle.left, area.top + 21 + line * 11, words, size=7, colour=MUTED)
+        frame = _frame(plane, middle._replace(top=top, height=area.height))
+        draw_overlaps(sheet, frame, scene, plane, _lit_boxes(scene, focus.rank))
     return bottom
 
 
-def _frame(plane: Plane, column: Area, top: float) -> Area:
+def _draw_side_mesh(sheet: Sheet, area: Area, side: Side) -> float:
+    sheet.heading(area.left, area.top + 5, side.title, text.side_facts(side), area.width, size=8.5)
+    below = area._replace(top=area.top + 14, height=area.height - 14)
+    return draw_mesh(sheet, below, side.spec.layout.mesh, idle=side.idle_ranks.tolist())
+
+
+def _draw_panel(sheet: Sheet, area: Area, scene: Scene, side: Side, focus: Focus) -> tuple[Plane, float]:
+    lit = _lit_boxes(scene, focus.rank) if side.spec.shape == scene.spec.shape else None
+    plane = _plane(scene, side, focus, lit)
+    frame = _frame(plane, area)
+    draw_side(sheet, frame, side, plane, lit)
+    if plane.is_whole and len(plane.shape) <= 2:
+        return plane, frame.bottom + 12
+    sheet.text(
+        frame.left, frame.bottom + 21, f"showing {plane}", size=7, colour=MUTED, room=area.right - frame.left
+    )
+    return plane, frame.bottom + 24
+
+
+def _frame(plane: Plane, area: Area) -> Area:
     gutter = gutter_for(plane)
-    return plane.fit(Area(column.left + gutter, top, column.width - gutter, _PANEL_HEIGHT))
+    return plane.fit(area._replace(left=area.left + gutter, width=area.width - gutter))
 
 
 def _draw_marks(sheet: Sheet, column: Area, y: float, side: Side) -> float:
@@ -157,7 +175,7 @@ def _lit_boxes(scene: Scene, rank: int | None) -> BoxArray | None:
     return side.shards.boxes.take(side.shards.held_by(rank))
 
 
-def _plane(scene: Scene, side: Side, focus: Focus, lit: BoxArray | None, most: tuple[int, int]) -> Plane:
+def _plane(scene: Scene, side: Side, focus: Focus, lit: BoxArray | None) -> Plane:
     shape = side.spec.shape
     focus = focus if shape == scene.spec.shape else Focus()
     dims = scene.telling_dims(shape) if focus.dims is None else focus.dims
@@ -166,4 +184,6 @@ def _plane(scene: Scene, side: Side, focus: Focus, lit: BoxArray | None, most: t
     if around is not None and focus.index is None:
         plane = Plane.through(shape, dims, {d: at for d, at in enumerate(around.offsets) if d not in dims})
     alike = [other.shards.boxes for other in scene.sides if other.spec.shape == shape]
-    return plane.narrowed(alike, most, around) if np.all(shape) else plane
+    if not all(shape) or plane.narrowed(alike, (16, 8), around).is_whole:
+        return plane
+    return plane.narrowed(alike, (16, 6), around)

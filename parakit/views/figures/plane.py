@@ -49,7 +49,7 @@ class Plane:
         for dim, limit in zip(self.dims, most, strict=False):
             edges = max((np.unique(boxes.offsets[self.visible(boxes), dim]) for boxes in all_boxes), key=len)
             if len(edges) > limit:
-                shown = max(limit * 3 // 4, 2)
+                shown = limit // 2
                 first = int(edges.searchsorted(around.offsets[dim])) - shown // 3 if around else 0
                 first = min(max(first, 0), len(edges) - shown)
                 offsets[dim], ends[dim] = np.append(edges, ends[dim])[[first, first + shown]].tolist()

@@ -24,6 +24,8 @@ from parakit.views.text import printable
 
 MARGIN = 14
 _DPI, _SCREEN_DPI = 144, 96
+# Hinting rounds each letter to whole pixels, which can make a line this much wider.
+_SLACK = 1.04
 # Past this many shapes, a PDF or SVG gets them as an image.
 _MOST_VECTORS = 4000
 
@@ -205,4 +207,4 @@ def _advance(char: str, bold: bool) -> float:
     font.set_size(100, 72)
     glyph, zero = font.load_char(ord(char)), font.load_char(ord("0"))
     # Digits are 0.636 em wide, or 0.696 in bold. Going by them cancels matplotlib's hinting factor.
-    return glyph.linearHoriAdvance / zero.linearHoriAdvance * (0.696 if bold else 0.637)
+    return glyph.linearHoriAdvance / zero.linearHoriAdvance * (0.696 if bold else 0.636) * _SLACK

@@ -12,7 +12,7 @@ from parakit.geometry.mesh import Ints
 from parakit.geometry.text import format_bytes
 from parakit.views.figures.plane import Plane
 from parakit.views.figures.sheet import Area, Sheet, spaced, text_width
-from parakit.views.palette import INK, MUTED, PANEL, PAPER, RULE, rank_colour
+from parakit.views.palette import MUTED, PANEL, PAPER, RULE, rank_colour
 from parakit.views.scene import Scene, Side, name_ranks, name_shape
 
 _TICK_SIZE = 6.5
@@ -45,7 +45,7 @@ def draw_side(sheet: Sheet, area: Area, side: Side, plane: Plane, lit: BoxArray 
     sheet.rectangles([area], PANEL)
     sheet.rectangles(cards, colours, edge=PAPER, linewidths=1)
     if side.is_partial:
-        sheet.rectangles(fronts, "none", edge=PAPER, hatch="///", linewidths=0)
+        sheet.rectangles(fronts, "none", edge=PAPER, hatch="///", linewidths=0, alpha=0.55)
     _element_grid(sheet, area, plane)
     if lit is not None:
         _light_up(sheet, area, plane, lit)
@@ -56,27 +56,24 @@ def draw_side(sheet: Sheet, area: Area, side: Side, plane: Plane, lit: BoxArray 
 
 
 def draw_overlaps(sheet: Sheet, area: Area, scene: Scene, plane: Plane, lit: BoxArray | None) -> None:
-    """Draws each piece in its writer's colour with a tab in its reader's, inside the shards' outlines."""
+    """Draws each shard as a frame in its rank's colour, filled with its pieces in their writers' colours."""
     transfer, (saved, target) = scene.transfer, scene.sides
     assert transfer is not None
     shown = plane.visible(transfer.pieces)
-    places = plane.place(transfer.pieces.take(shown), area)
+    shards = transfer.shard_of[shown]
+    outer = plane.place(target.shards.boxes.take(shards), area)
+    margins = np.minimum(outer[:, 2:].min(axis=1, keepdims=True) / 7, 4)
+    places, shrink = plane.place(transfer.pieces.take(shown), area), 1 - 2 * margins / outer[:, 2:]
+    places[:, :2] = outer[:, :2] + margins + (places[:, :2] - outer[:, :2]) * shrink
+    places[:, 2:] *= shrink
     writers = saved.shards.ranks[transfer.chunk_of[shown]].tolist()
-    readers = [target.shards.holders(shard) for shard in transfer.shard_of[shown]]
-    sheet.rectangles(places, list(map(rank_colour, writers)), edge=PAPER, linewidths=0.8)
-    tabs = places.copy()
-    tabs[:, 2] = np.minimum(places[:, 2] / 6, 8)
-    tabs[:, 0] += places[:, 2] - tabs[:, 2]
-    sheet.rectangles(tabs, [rank_colour(int(ranks[0])) for ranks in readers], edge=PAPER, linewidths=0.8)
+    readers = [target.shards.holders(shard) for shard in shards]
+    sheet.rectangles(outer, [rank_colour(int(ranks[0])) for ranks in readers], edge=PAPER, linewidths=1)
+    sheet.rectangles(places, list(map(rank_colour, writers)), edge=PAPER, linewidths=1)
     if lit is not None:
         _light_up(sheet, area, plane, lit)
-    outlines = target.shards.boxes.take(plane.visible(target.shards.boxes))
-    sheet.rectangles(plane.place(outlines, area), "none", edge=INK, linewidths=1)
-    places[:, 2] -= tabs[:, 2]
     for piece, place, writer, ranks in zip(shown, places, writers, readers, strict=True):
-        names = [f"{writer} → {name}" for name in _names(ranks, "")[1:]] + [f"{writer}→{ranks[0]}"][
-            : len(ranks) == 1
-        ]
+        names = [f"{writer}{arrow}{name}" for name in _names(ranks, "")[1:] for arrow in (" → ", "→")]
         _label(sheet, Area(*place), names, format_bytes(transfer.bytes_needed[piece]))
     _ticks(sheet, area, plane, transfer.pieces.take(shown))
 
@@ -118,7 +115,6 @@ def _light_up(sheet: Sheet, area: Area, plane: Plane, lit: BoxArray) -> None:
     corners, ends = places[:, :2], places[:, :2] + places[:, 2:]
     dark = [cell for cell in cells if not ((corners < cell.centre) & (ends > cell.centre)).all(axis=1).any()]
     sheet.rectangles(dark, to_rgba_array(PAPER, 0.68))
-    sheet.rectangles(places, "none", edge=INK, linewidths=1)
 
 
 def _element_grid(sheet: Sheet, area: Area, plane: Plane) -> None:

@@ -167,7 +167,7 @@ def _side(scene: Scene, side: Side) -> dict[str, Any]:
         "shape": side.spec.shape,
         "itemsize": side.spec.itemsize,
         "dims": scene.telling_dims(side.spec.shape),
-        "marks": list(side.marks.items()),
+        "marks": list(side.marks.values()),
         "partial": side.is_partial,
         "mesh": _mesh(side.spec.layout.mesh),
         "holders": side.shards.ranks,

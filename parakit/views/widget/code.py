@@ -12,6 +12,7 @@ from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.planning.chunks import Source
 from parakit.planning.matching import resolve_target
 from parakit.views.folding import Fold, fold
+from parakit.views.subjects import example_shape
 
 
 def target_code(specs: ModelSpecs, source: Source | None) -> str:
@@ -87,9 +88,8 @@ def _layout_code(layout: Layout, mesh_name: str) -> str:
     if layout.is_regular:
         dims = [repr(axes[0] if len(axes) == 1 else axes or None) for axes in layout.dims]
         return f"pk.Layout({', '.join([mesh_name, *dims])})"
-    anything = (2**62,) * layout.min_ndim
-    rows = (
-        f"    {rank}: [{', '.join(f'pk.Box({box.offsets}, {box.sizes})' for box in layout.boxes(anything, rank))}],\n"
-        for rank in layout.mesh.ranks
-    )
-    return f"pk.Layout.from_boxes({{\n{''.join(rows)}}})"
+    shape, lines = example_shape(layout), ["pk.Layout.from_boxes({"]
+    for rank in layout.mesh.ranks:
+        boxes = (f"pk.Box({box.offsets}, {box.sizes})" for box in layout.boxes(shape, rank))
+        lines.append(f"    {rank}: [{', '.join(boxes)}],")
+    return "\n".join([*lines, "})"])

@@ -36,7 +36,7 @@ def read_mesh(text: str) -> Mesh:
 
 
 def read_layout(text: str, mesh: Mesh) -> Layout:
-    """A layout from one entry a dim: None, an axis, or axes in brackets from outer to inner.
+    """A layout from one entry a dim: None, an axis, or axes from outer to inner, as (tp, dp) or tp+dp.
 
     >>> read_layout("None, (tp, dp)", pk.Mesh(dp=2, tp=2))
     Layout(Mesh(dp=2, tp=2), None, ('tp', 'dp'))
@@ -52,7 +52,7 @@ def read_layout(text: str, mesh: Mesh) -> Layout:
                 f"Cannot read the layout {text!r}. Give each dim an axis, None, or axes in brackets, "
                 "like this: (tp, dp), None"
             )
-        axes = nested[1].replace(",", " ").split() if nested else [entry]
+        axes = nested[1].replace(",", " ").split() if nested else re.split(r"\s*\+\s*", entry)
         dims.append(() if axes in (["None"], ["none"], ["-"]) else tuple(axes))
     return Layout(mesh, *dims)
 

@@ -51,7 +51,7 @@ def page(title: str, content: dict[str, Any]) -> str:
     script = module("page.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     fields = {
-        "policy": f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src data:",
+        "digest": digest,
         "title": html.escape(title),
         "style": style(),
         "content": json.dumps(content).replace("<", "\\u003c"),

@@ -12,13 +12,13 @@ from parakit.views.survey import Survey
 _KEYS = ("tensor", "side", "rank", "box")
 
 
-def complete(survey: Survey, selection: Any) -> dict[str, Any]:
+def complete(survey: Survey, selection: Any, open_tensor: str | None = None) -> dict[str, Any]:
     """The selection with all four keys. A name alone selects its tensor; a rank alone, its shards."""
     selection = {"tensor": selection} if isinstance(selection, str) else selection
     if not isinstance(selection, Mapping) or set(selection) - set(_KEYS):
         raise ShardingError(f"A selection is a name, or a dict with some of {_KEYS}, not {selection!r}.")
     tensor, role, rank, box = map(selection.get, _KEYS)
-    name = survey.find(tensor)
+    name = survey.find(open_tensor if tensor is None else tensor)
     if rank is None and box is None:
         return {"tensor": name, "side": None, "rank": None, "box": None}
 

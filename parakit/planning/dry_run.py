@@ -25,7 +25,7 @@ def fold_name(name: str) -> str:
     >>> fold_name("layers.3.mlp.0")
     'layers.*.mlp.0'
     """
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
 
 
 class Holding(NamedTuple):
@@ -85,7 +85,7 @@ class DryRun:
         return dict(totals)
 
     def to_frame(self, by: Literal["rank", "module", "axis"] = "rank") -> pd.DataFrame:
-        """Bytes held by rank; by module, on the rank with the most and with repeats summed; or sent by axis."""
+        """Bytes held by rank; by module, on its fullest rank and with repeats summed; or sent by axis."""
         import pandas as pd
 
         if by == "axis":

@@ -24,7 +24,8 @@ from parakit.sharding.pairing import Pairing
 from parakit.sharding.pieces import laid_out_like
 from parakit.sharding.plan import ShardingPlan
 from parakit.sharding.resharding import OutputLayout, gather_for_use
-from parakit.sharding.resolution import Placed, Resolved, resolve
+from parakit.sharding.resolution import resolve
+from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.stale import mark_replaced
 from parakit.sharding.styles import Tablewise
 from parakit.sharding.units import has_forward
@@ -75,7 +76,7 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
     """Resolves the plan, and raises on every rank if any has a fault or a different result."""
     check_fits(Mesh(rank=1))
     mesh, world = plan.mesh, range(dist.get_world_size())
-    is_subset = getattr(mesh, "ranks_were_listed", not mesh.in_default_order) and set(mesh.ranks) < set(world)
+    is_subset = mesh.ranks_were_listed and set(mesh.ranks) < set(world)
     if is_subset and current_rank() not in mesh:
         raise ShardingError(
             f"Rank {current_rank()} is not in {mesh}. Call pk.shard only on the mesh's ranks."
@@ -85,8 +86,9 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
         check_fits(mesh)
         if mesh.size < len(ranks):
             raise ShardingError(
-                f"{mesh} has {format_count(mesh.size, 'rank')}, but the world has {len(ranks)}. Make the sizes "
-                f"multiply to {len(ranks)}, or choose ranks with .with_ranks([...]) and shard on those alone."
+                f"{mesh} has {format_count(mesh.size, 'rank')}, but the world has {len(ranks)}. Make the "
+                f"sizes multiply to {len(ranks)}, or choose ranks with .with_ranks([...]) and shard on "
+                "those alone."
             )
         if not isinstance(init, bool) and not callable(init):
             raise ShardingError(f"`init` is True, False or a function of a module, not {init!r}.")
@@ -101,8 +103,8 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
         for first, other in itertools.zip_longest(facts[0], theirs, fillvalue="nothing more"):
             if first != other:
                 raise ShardingError(
-                    f"The ranks have different models or plans: rank {ranks[0]} has {first}, but rank {rank} has "
-                    f"{other}. Build the same on every rank."
+                    f"The ranks have different models or plans: rank {ranks[0]} has {first}, but rank "
+                    f"{rank} has {other}. Build the same on every rank."
                 )
     return resolved
 
@@ -168,9 +170,8 @@ def _wrap_modules(resolved: Resolved) -> None:
         if placed.is_gathered:
             gather_for_use(resolved, placed)
     for block in resolved.blocks:
-        wrap_forward(
-            block.module, Pairing(names[block.module], block.module, [layers[m] for m in block.layers])
-        )
+        module, voters = block.module, Axis(plan.mesh, resolved.axes_within(block.module))
+        wrap_forward(module, Pairing(names[module], module, [layers[m] for m in block.layers], voters))
     for module in layers:
         # nn.TransformerEncoderLayer skips its children's forward, unless one of them has a hook.
         module.register_forward_pre_hook(lambda *_: None)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from parakit.errors import ShardingError
 from parakit.geometry.text import format_count
 from parakit.planning.dry_run import fold_name
-from parakit.sharding.resolution import Placed, Resolved
+from parakit.sharding.resolved import Placed, Resolved
 from parakit.tensors import recovery
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.groups import gather_values, group_of
@@ -43,7 +43,7 @@ def _filler(tensor: Tensor) -> int:
 
 
 class FilledCheck:
-    """A forward pre-hook that refuses, on every rank, to run a model that was not filled or filled wrongly."""
+    """A forward pre-hook that refuses, on every rank, a model that is not filled or is filled wrongly."""
 
     def __init__(self, resolved: Resolved, watched: list[Placed]) -> None:
         self._names, self._watched = resolved.names, watched
@@ -78,10 +78,10 @@ class FilledCheck:
     def _check_filled(self, unfilled: list[str]) -> None:
         if unfilled:
             raise ShardingError(
-                f"The model was built on the meta device, and {format_count(len(unfilled), 'tensor')} never got "
-                f"values: {_listed(unfilled)}. Load a checkpoint with pk.load(path, {{'model': model}}), or shard "
-                "with init=True. A tensor that no checkpoint holds and no reset_parameters() fills needs a "
-                "function as `init`, or an assignment after pk.shard."
+                f"The model was built on the meta device, and {format_count(len(unfilled), 'tensor')} never "
+                f"got values: {_listed(unfilled)}. Load a checkpoint with pk.load(path, "
+                "{'model': model}), or shard with init=True. A tensor that no checkpoint holds and no "
+                "reset_parameters() fills needs a function as `init`, or an assignment after pk.shard."
             )
 
     def _check_pieces(self, samples: list[list[Any]]) -> None:
@@ -110,5 +110,5 @@ class FilledCheck:
 
 
 def _listed(names: list[str]) -> str:
-    folded = list(dict.fromkeys(map(fold_name, names)))
+    folded = names if len(names) <= 6 else list(dict.fromkeys(map(fold_name, names)))
     return ", ".join(map(repr, folded[:6])) + (" and more" if len(folded) > 6 else "")

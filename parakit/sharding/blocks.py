@@ -77,6 +77,11 @@ def likely_parts(column: nn.Module, row: nn.Module) -> list[tuple[int, ...]]:
     return gated + ([(width, half, half)] if half > 0 and not odd and width % half == 0 else [])
 
 
+def mentions_heads(module: nn.Module) -> bool:
+    """Whether a module keeps a number of attention heads, or their width."""
+    return bool(_count(module, QUERY_HEADS) or _count(module, HEAD_WIDTH))
+
+
 def _likely_pairs(
     layers: list[nn.Module], styles: dict[nn.Module, Style]
 ) -> dict[nn.Module, list[nn.Module]]:
@@ -121,7 +126,7 @@ def _check_heads(name: str, counts: dict[str, int], axis: str, size: int) -> Non
     for noun, count in counts.items():
         if count % size:
             raise ShardingError(
-                f"Cannot split {repr(name) if name else 'the model'} over {axis}={size}: it has {count} {noun}, "
-                f"and {count} % {size} != 0. {f'Use {sizes}, or leave' if sizes else 'Leave'} attention out of "
-                "the plan."
+                f"Cannot split {repr(name) if name else 'the model'} over {axis}={size}: it has {count} "
+                f"{noun}, and {count} % {size} != 0. {f'Use {sizes}, or leave' if sizes else 'Leave'} "
+                "attention out of the plan."
             )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parakit.errors import ShardingError
 from parakit.geometry.spec import TensorSpec
-from parakit.sharding.stale import check_current
+from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed, spec_of
 from parakit.tensors.dtensor import reduce_partial
@@ -37,13 +37,12 @@ def clip_grad_norm_(
     >>> pk.clip_grad_norm_([weight], 1.0), weight.grad
     (tensor(5.), tensor([0.6000, 0.8000]))
     """
-    params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(_checked(parameters)))
+    params = _distinct(parameters)
     power = float(norm_type)
     if not power > 0 or not max_norm >= 0:
         raise ShardingError(
             f"norm_type must be positive and max_norm not negative, not {power} and {max_norm}."
         )
-    check_current(params)
     grads = [param.grad for param in params if param.grad is not None]
     ranks = _ranks(params)
     device = default_device() if len(ranks) > 1 or not grads else local_tensor(grads[0]).device
@@ -74,14 +73,18 @@ def clip_grad_norm_(
     return total.to(reduce(torch.promote_types, [grad.dtype for grad in grads] or [torch.float32]).to_real())
 
 
-def _checked(parameters: Iterable[Tensor]) -> list[Tensor]:
-    params = list(parameters) if isinstance(parameters, Iterable) else [parameters]
+def _distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    params = (
+        [parameters]
+        if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable)
+        else list(parameters)
+    )
     for param in params:
         if not isinstance(param, Tensor):
             raise ShardingError(
                 f"clip_grad_norm_ takes model.parameters(), but got a {type(param).__name__}."
             )
-    return params
+    return list(dict.fromkeys(map(trained_parameter, params)))
 
 
 def _ranks(params: list[Tensor]) -> list[int]:

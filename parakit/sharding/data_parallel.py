@@ -13,8 +13,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from parakit.sharding.collectives import Axis
 from parakit.sharding.marks import mark
 from parakit.sharding.pieces import laid_out_like
-from parakit.sharding.resolution import Placed, Resolved
+from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.stale import mark_gathered
+from parakit.sharding.usage import Usage
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.compat.fsdp import replicate_unit
 from parakit.tensors.groups import device_mesh
@@ -42,25 +43,47 @@ def apply_fsdp(resolved: Resolved) -> None:
 
 def reduce_gradients(resolved: Resolved) -> None:
     """Adds the reductions that FSDP and the split layers leave undone."""
-    plan = resolved.plan
+    plan, model = resolved.plan, resolved.model
+    indices = {subject: index for index, subject in enumerate([*resolved.placed, *resolved.units])}
+    usage = None
+    if batch := resolved.real_axes(plan.batch_axes):
+        names = [placed.name for placed in resolved.placed] + [
+            resolved.names[unit] for unit in resolved.units
+        ]
+        usage = Usage(Axis(plan.mesh, batch), names)
+        model.register_forward_pre_hook(torch.compiler.disable(usage.start), prepend=True)
     for unit, members in _members(resolved).items():
-        reducers = [reducer for placed in members if (reducer := _reducer(resolved, placed))]
+        reducers = [
+            Reducer(resolved, placed, usage, indices[placed])
+            for placed in members
+            if (placed.tensor.is_floating_point() or placed.tensor.is_complex())
+            and (unit is not None or resolved.hooked_axes(placed))
+        ]
         if unit is not None:
             unit.register_forward_pre_hook(partial(_attach, reducers, members))
+            if usage is not None and plan.fully_shard:
+                unit.register_forward_pre_hook(
+                    torch.compiler.disable(partial(usage.note_call, indices[unit]))
+                )
         elif reducers:
-            _attach(reducers, [])
+            _attach(reducers, [], model)
             # Converting a model, or loading with assign=True, makes new parameters that have no hooks.
-            resolved.model.register_forward_pre_hook(partial(_attach, reducers, []))
+            model.register_forward_pre_hook(partial(_attach, reducers, []))
             for reducer in reducers:
                 for module, attribute in reducer.placed.owners:
                     mark(module, plan).hooks[attribute] = reducer
 
 
 class Reducer:
-    """Reduces each gradient as it arrives, before it accumulates. It keeps nothing from step to step."""
+    """Reduces each gradient of one parameter as it arrives, before it accumulates."""
 
-    def __init__(self, placed: Placed, axis: Axis | None, scale: float) -> None:
-        self.placed, self._axis, self._scale = placed, axis, scale
+    def __init__(self, resolved: Resolved, placed: Placed, usage: Usage | None, index: int) -> None:
+        plan, axes = resolved.plan, resolved.hooked_axes(placed)
+        self.placed, self._usage, self._index = placed, usage, index
+        self._axis = Axis(plan.mesh, axes) if axes else None
+        self._scale = resolved.grad_scale(axes)
+        if placed.unit is not None and plan.grad_reduce == "sum":  # FSDP takes the mean.
+            self._scale *= plan.mesh.axis_size([axis for axis in plan.data_axes if axis in plan.batch_axes])
         self._is_removed = False
 
     def attach(self) -> None:
@@ -79,22 +102,15 @@ class Reducer:
     def _reduce(self, grad: Tensor | None) -> Tensor | None:
         if self._is_removed or grad is None:
             return None
+        if self._usage is not None:
+            self._usage.note_gradient(self._index, has_own_collective=self._axis is not None)
+        if self._axis is None and self._scale == 1:
+            return None
         local = local_tensor(grad) * self._scale
         if self._axis is not None:
             local = local.coalesce() if local.is_sparse else local.contiguous()
             dist.all_reduce(local, group=self._axis.group)
         return laid_out_like(grad, local)
-
-
-def _reducer(resolved: Resolved, placed: Placed) -> Reducer | None:
-    plan, axes = resolved.plan, resolved.hooked_axes(placed)
-    scale = resolved.grad_scale(axes)
-    if placed.unit is not None and plan.grad_reduce == "sum":  # FSDP takes the mean.
-        scale *= plan.mesh.axis_size([axis for axis in plan.data_axes if axis in plan.batch_axes])
-    is_differentiable = placed.tensor.is_floating_point() or placed.tensor.is_complex()
-    if not is_differentiable or (not axes and scale == 1):
-        return None
-    return Reducer(placed, Axis(plan.mesh, axes) if axes else None, scale)
 
 
 def _members(resolved: Resolved) -> dict[nn.Module | None, list[Placed]]:
@@ -107,9 +123,9 @@ def _members(resolved: Resolved) -> dict[nn.Module | None, list[Placed]]:
 
 
 @torch.compiler.disable
-def _attach(reducers: list[Reducer], gathered: list[Placed], *_: object) -> None:
+def _attach(reducers: list[Reducer], gathered: list[Placed], unit: nn.Module, *_: object) -> None:
     for placed in gathered:
-        mark_gathered(placed.current(), placed.name)
+        mark_gathered(placed.current(), placed.name, unit)
     for reducer in reducers:
         reducer.attach()
 

@@ -17,7 +17,7 @@ from parakit.planning.dry_run import DryRun, Holding, Traffic
 from parakit.sharding import embedding
 from parakit.sharding.blocks import likely_parts
 from parakit.sharding.layers import widths
-from parakit.sharding.resolution import Placed, Resolved
+from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.styles import Colwise, Tablewise
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
@@ -73,12 +73,13 @@ def _optimizer_state(optimizer: MakeOptimizer, spec: TensorSpec) -> list[tuple[t
     param = nn.Parameter(torch.ones(tuple(tiny), dtype=getattr(torch, spec.dtype), device="cpu"))
     param.grad = torch.ones_like(param)
     try:
-        stepped = optimizer([param])
-        stepped.step()
+        with torch.device("cpu"):
+            stepped = optimizer([param])
+            stepped.step()
     except Exception as error:
         raise ShardingError(
-            f"Cannot tell what the optimizer keeps for shape {spec.shape}, since a trial step failed: {error}. "
-            "Pass optimizer=None to leave its state out."
+            f"Cannot tell what the optimizer keeps for shape {spec.shape}, since a trial step failed: "
+            f"{error}. Pass optimizer=None to leave its state out."
         ) from error
     real = dict(zip(tiny, spec.shape, strict=True))
     tensors = [value for value in stepped.state[param].values() if isinstance(value, torch.Tensor)]

@@ -31,8 +31,8 @@ def linear_layouts(name: str, module: nn.Module, style: Style, mesh: Mesh) -> di
     kind, base = type(module).__name__, _base_of(module)
     if base is None:
         raise ShardingError(
-            f"Cannot apply {style} to {name!r}: it is a {kind}, and styles split Linear, Conv1D, Embedding and "
-            "EmbeddingBag. Name the layers within it, or give one of its parameters a Layout."
+            f"Cannot apply {style} to {name!r}: it is a {kind}, and styles split Linear, Conv1D, Embedding "
+            "and EmbeddingBag. Name the layers within it, or give one of its parameters a Layout."
         )
     if isinstance(style, Tablewise):
         raise ShardingError(
@@ -62,8 +62,8 @@ def linear_layouts(name: str, module: nn.Module, style: Style, mesh: Mesh) -> di
 def _check_parts(name: str, style: Colwise, outputs: int) -> None:
     if style.parts is not None and sum(style.parts) != outputs:
         raise ShardingError(
-            f"The parts {style.parts} of {name!r} add up to {sum(style.parts)}, but it has {outputs} outputs. "
-            "Give the width of each part."
+            f"The parts {style.parts} of {name!r} add up to {sum(style.parts)}, but it has {outputs} "
+            "outputs. Give the width of each part."
         )
 
 

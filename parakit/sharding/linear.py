@@ -118,7 +118,8 @@ class SplitLinear:
     def _check_width(self, x: Tensor, width: int) -> None:
         if x.shape[-1:] != (width,):
             raise ShardingError(
-                f"{self.name!r} takes {width} features on this rank, but its input has shape {tuple(x.shape)}."
+                f"{self.name!r} takes {width} features on this rank, but its input has shape "
+                f"{tuple(x.shape)}."
             )
 
 

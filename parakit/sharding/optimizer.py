@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from parakit.errors import ShardingError
 from parakit.sharding.pieces import laid_out_like
-from parakit.sharding.stale import check_current
+from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed, layout_of
 from parakit.tensors.dtensor import full_tensor, local_part, reduce_partial, reshard
+from parakit.tensors.groups import current_rank
 
 Group = dict[str, Any]
 
@@ -53,8 +54,9 @@ class ShardedOptimizer(optim.Optimizer):
     ) -> None:
         if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, optim.Optimizer)):
             raise ShardingError(
-                "ShardedOptimizer takes an optimizer's class and then its options, as in (model.named_parameters(),"
-                f" torch.optim.AdamW, lr=1e-3), not a {type(optimizer_class).__name__}."
+                "ShardedOptimizer takes an optimizer's class and then its options, as in "
+                "(model.named_parameters(), torch.optim.AdamW, lr=1e-3), not a "
+                f"{type(optimizer_class).__name__}."
             )
         self.optimizer_class = optimizer_class
         self._elementwise = _is_elementwise(optimizer_class) if elementwise is None else elementwise
@@ -78,8 +80,7 @@ class ShardedOptimizer(optim.Optimizer):
 
     def _adopt(self, group: Group) -> None:
         """Has the wrapped class check a new group, and takes the defaults and the state that it adds."""
-        params = group["params"]
-        check_current(params)
+        params = group["params"] = list(map(trained_parameter, group["params"]))
         self._check_known(params)
         stand_ins = [self._stand_in(param) for param in params]
         inner_group = {**group, "params": stand_ins}
@@ -101,8 +102,9 @@ class ShardedOptimizer(optim.Optimizer):
                     "LBFGS treats all parameters as one vector, so it cannot step sharded ones."
                 )
             raise ShardingError(
-                f"It is not known whether {name} can step a piece of a parameter. Pass elementwise=True if it "
-                "updates each element by itself, or elementwise=False if it needs a whole parameter but no other."
+                f"It is not known whether {name} can step a piece of a parameter. Pass elementwise=True if "
+                "it updates each element by itself, or elementwise=False if it needs a whole parameter but "
+                "no other."
             )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -118,7 +120,10 @@ class ShardedOptimizer(optim.Optimizer):
             else:
                 for group, params in groups:
                     for param in params:
-                        self._step([(group, [param])])
+                        if current_rank() in layout_of(param).mesh:
+                            self._step([(group, [param])])
+                        else:  # A table on another rank. State that a checkpoint left here would go stale.
+                            self.state.pop(param, None)
         return loss
 
     def _step(self, groups: list[tuple[Group, list[Tensor]]]) -> None:
@@ -199,7 +204,8 @@ def _unwrapped(function: Any) -> Any:
 def _listed(params: Any) -> list[Any]:
     if isinstance(params, Tensor | torch.nn.Module | set) or not isinstance(params, Iterable):
         raise ShardingError(
-            f"ShardedOptimizer takes model.named_parameters(), a dict or param groups, not a {type(params).__name__}."
+            "ShardedOptimizer takes model.named_parameters(), a dict or param groups, not a "
+            f"{type(params).__name__}."
         )
     return list(params.items() if isinstance(params, Mapping) else params)
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from parakit.planning.dry_run import fold_name
-from parakit.sharding.blocks import KEY_HEADS, QUERY_HEADS, likely_parts
+from parakit.sharding.blocks import KEY_HEADS, QUERY_HEADS, likely_parts, mentions_heads
+from parakit.sharding.collectives import Axis
 from parakit.sharding.layers import is_linear
 from parakit.sharding.linear import SplitLinear
 from parakit.sharding.pair import Pair
@@ -26,12 +27,13 @@ class Pairing:
 
     Whether the block's own code can work on a share of the activations, such as some of the heads, shows
     only when it runs. So its first call is tried both ways. Until that succeeds, its layers pass whole
-    activations, which is always right.
+    activations, which is always right. `voters` are the ranks that communicate while the block runs.
     """
 
-    def __init__(self, name: str, module: nn.Module, layers: list[SplitLinear]) -> None:
+    def __init__(self, name: str, module: nn.Module, layers: list[SplitLinear], voters: Axis) -> None:
         self._name, self._module, self._layers = name, module, layers
-        self._axis = layers[0].axis
+        self._axis, self._voters = layers[0].axis, voters
+        self._has_heads = any(map(mentions_heads, module.modules()))
         self._pairs: list[Pair] = []
         self._replaced: Settings = {}
         self._is_settled = self._has_warned = False
@@ -69,7 +71,7 @@ class Pairing:
             trial = Trial(self._module, forward, self._layers, inputs)
         except Exception as error:  # If the input is at fault, the real call raises this again.
             failure = f"{type(error).__name__}: {error}"
-        votes = self._votes(trial is not None, trial is not None and trial.is_telling)
+        votes = self._votes(trial is not None, trial is not None and trial.is_telling(self._has_heads))
         if trial is None or not all(votes[0]):
             return f"it could not be run on trial ({failure})"
         if not any(votes[1]):
@@ -128,7 +130,7 @@ class Pairing:
 
     def _votes(self, *answers: bool) -> list[list[int]]:
         """For each question, the answers of all ranks."""
-        return self._axis.stacked(
+        return self._voters.stacked(
             torch.tensor(answers, dtype=torch.int32, device=default_device())
         ).T.tolist()
 
@@ -136,9 +138,10 @@ class Pairing:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{repr(fold_name(self._name)) if self._name else 'The model'} passes whole activations between "
-                f"its split layers, because {problem}. The results are right, but it communicates more. To keep "
-                "them split, take the number of heads from the tensor, as in view(batch, length, -1, head_dim), "
-                "and give a fused layer its `parts`. To accept this, use Colwise(axis, gather=True).",
+                f"{repr(fold_name(self._name)) if self._name else 'The model'} passes whole activations "
+                f"between its split layers, because {problem}. The results are right, but it communicates "
+                "more. To keep them split, take the number of heads from the tensor, as in view(batch, "
+                "length, -1, head_dim), and give a fused layer its `parts`. To accept this, use "
+                "Colwise(axis, gather=True).",
                 stacklevel=2,
             )

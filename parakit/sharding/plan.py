@@ -77,8 +77,8 @@ class ShardingPlan:
                 raise ShardingError(f"`{option}` takes one axis, as in {option}={example!r}, not {axis!r}.")
         if self.fully_shard is not None and self.fully_shard == self.replicate:
             raise ShardingError(
-                f"Axis {self.replicate!r} cannot both split the parameters and hold whole copies. Keep one of "
-                "fully_shard and replicate, or give each its own axis, as in Mesh(rep=2, dp=4)."
+                f"Axis {self.replicate!r} cannot both split the parameters and hold whole copies. Keep one "
+                "of fully_shard and replicate, or give each its own axis, as in Mesh(rep=2, dp=4)."
             )
         self.mesh.resolve(self.data_axes)
         settle("batch", self.batch_axes)
@@ -121,12 +121,13 @@ class ShardingPlan:
             self._check_layout(pattern, style)
         elif not isinstance(style, Tablewise):
             raise ShardingError(
-                f"The style of {pattern!r} must be pk.Colwise(axis), pk.Rowwise(axis), pk.Tablewise(rank) or, "
-                f"for a parameter, a Layout. It is {style!r}."
+                f"The style of {pattern!r} must be pk.Colwise(axis), pk.Rowwise(axis), pk.Tablewise(rank) "
+                f"or, for a parameter, a Layout. It is {style!r}."
             )
         elif style.rank not in self.mesh:
             raise ShardingError(
-                f"Cannot put {pattern!r} on rank {style.rank}: {self.mesh} has {format_ranks(self.mesh.ranks)}."
+                f"Cannot put {pattern!r} on rank {style.rank}: {self.mesh} has "
+                f"{format_ranks(self.mesh.ranks)}."
             )
 
     def _check_layout(self, pattern: str, layout: object) -> None:
@@ -144,8 +145,8 @@ class ShardingPlan:
         for pattern in patterns:
             if pattern not in self.outputs:
                 raise ShardingError(
-                    f"local_outputs names {pattern!r}, but the patterns of `outputs` are {list(self.outputs)}. "
-                    "Give it a layout there."
+                    f"local_outputs names {pattern!r}, but the patterns of `outputs` are "
+                    f"{list(self.outputs)}. Give it a layout there."
                 )
         return patterns
 
@@ -156,8 +157,8 @@ class ShardingPlan:
                 raise ShardingError(f"`{option}` takes a float dtype, such as torch.bfloat16, not {dtype!r}.")
             if dtype is not None and not self.data_axes:
                 raise ShardingError(
-                    f"`{option}` needs fully_shard or replicate, which keep the parameters in a second dtype. "
-                    "For tensor parallelism alone, use torch.autocast."
+                    f"`{option}` needs fully_shard or replicate, which keep the parameters in a second "
+                    "dtype. For tensor parallelism alone, use torch.autocast."
                 )
 
     def __repr__(self) -> str:
@@ -179,7 +180,8 @@ def _patterns(given: object, option: str, check: Callable[[str, Any], None]) -> 
     for pattern, value in given.items():
         if not isinstance(pattern, str):
             raise ShardingError(
-                f"The keys of `{option}` are names or patterns, such as '*.up', not a {type(pattern).__name__}."
+                f"The keys of `{option}` are names or patterns, such as '*.up', not a "
+                f"{type(pattern).__name__}."
             )
         check(pattern, value)
     return dict(given)

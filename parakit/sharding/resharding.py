@@ -16,7 +16,7 @@ from parakit.geometry.spec import TensorSpec
 from parakit.sharding.collectives import Axis, chunk_sizes
 from parakit.sharding.linear import SplitLinear
 from parakit.sharding.pieces import working_piece
-from parakit.sharding.resolution import Placed, Resolved
+from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.trial import RUNNING
 from parakit.sharding.units import has_forward, module_paths
 from parakit.sharding.wrapping import wrap_forward
@@ -79,8 +79,8 @@ class OutputLayout:
             return x.to_local() if self._is_local else x
         if x.ndim < max(len(layout.dims), bool(batch)):
             raise ShardingError(
-                f"Cannot put an output of {self._name!r} in {layout}: its shape is {tuple(x.shape)}. Name fewer "
-                "dims, or a module that returns only tensors with the batch along dim 0."
+                f"Cannot put an output of {self._name!r} in {layout}: its shape is {tuple(x.shape)}. Name "
+                "fewer dims, or a module that returns only tensors with the batch along dim 0."
             )
         shape, done = list(x.shape), set[str]()
         if self._layer is not None and self._layer.keeps_columns(x.ndim):
@@ -108,8 +108,8 @@ class OutputLayout:
         counts, rests = axis.stacked(facts).T.tolist()
         if len(set(rests)) > 1:
             raise ShardingError(
-                f"Cannot join the ranks' outputs of {self._name!r}: this rank has {tuple(x.shape)}, and another "
-                "differs from that beyond dim 0. Pad them to one shape."
+                f"Cannot join the ranks' outputs of {self._name!r}: this rank has {tuple(x.shape)}, and "
+                "another differs from that beyond dim 0. Pad them to one shape."
             )
         return counts
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
-from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.sharding import embedding
-from parakit.sharding.blocks import Block, find_blocks
+from parakit.sharding.blocks import find_blocks
 from parakit.sharding.layers import is_linear, linear_layouts
 from parakit.sharding.marks import plan_of
 from parakit.sharding.patterns import modules_by_name, no_match, parameters_by_name, plain_name, select
+from parakit.sharding.resolved import Placed, Resolved
+from parakit.sharding.stale import trained_parameter
 from parakit.sharding.styles import Style, Tablewise
 from parakit.sharding.units import ModuleRule, find_units, has_forward, own_tensors, select_modules
 from parakit.tensors.describe import is_distributed
@@ -25,89 +26,6 @@ if TYPE_CHECKING:
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-
-
-@dataclass(eq=False)
-class Placed:
-    """One parameter or buffer, and where the plan puts it."""
-
-    name: str
-    tensor: Tensor
-    owners: list[tuple[nn.Module, str]]
-    split: Layout  # As the styles leave it.
-    layout: Layout  # As FSDP leaves it.
-    spanned: tuple[str, ...] = ()  # The axes over which its own layer communicates.
-    unit: nn.Module | None = None
-    is_gathered: bool = False  # It has a Layout of its own, and is made whole for use.
-
-    @property
-    def spec(self) -> TensorSpec:
-        return TensorSpec(self.tensor.shape, self.tensor.dtype, self.layout)
-
-    @property
-    def is_parameter(self) -> bool:
-        return isinstance(self.tensor, nn.Parameter)
-
-    def current(self) -> Tensor:
-        """The tensor that the model has in this place now."""
-        return getattr(*self.owners[0])
-
-    def install(self, tensor: Tensor) -> None:
-        for module, attribute in self.owners:
-            setattr(module, attribute, tensor)
-
-
-@dataclass(eq=False)
-class Resolved:
-    """A plan, worked out for one model."""
-
-    model: nn.Module
-    plan: ShardingPlan
-    names: dict[nn.Module, str]
-    styles: dict[nn.Module, Style]
-    outputs: dict[nn.Module, tuple[Layout, bool]]  # With whether the local tensor is returned.
-    placed: list[Placed]
-    units: list[nn.Module] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
-    recomputed: list[nn.Module] = field(default_factory=list)
-
-    def specs(self) -> ModelSpecs:
-        by_tensor = {placed.tensor: placed for placed in self.placed}
-        state = self.model.state_dict(keep_vars=True)
-        tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-        first = {tensor: name for name, tensor in reversed(tensors.items())}
-        whole = Layout(self.plan.mesh)
-        return ModelSpecs(
-            {
-                name: by_tensor[t].spec if t in by_tensor else TensorSpec(t.shape, t.dtype, whole)
-                for name, t in tensors.items()
-            },
-            ties={name: first[t] for name, t in tensors.items() if first[t] != name},
-            buffers=[name for name, t in tensors.items() if not isinstance(t, nn.Parameter)],
-            frozen=[
-                name for name, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad
-            ],
-        )
-
-    def hooked_axes(self, placed: Placed) -> tuple[str, ...]:
-        """The batch axes over which neither FSDP nor the parameter's own layer reduces its gradient."""
-        covered = (*placed.spanned, *(self.plan.data_axes if placed.unit is not None else ()))
-        return self.real_axes(tuple(axis for axis in self.plan.batch_axes if axis not in covered))
-
-    def grad_scale(self, axes: tuple[str, ...]) -> float:
-        """What turns a gradient's sum over the batch axes among these into what the plan asks for."""
-        batch = [axis for axis in axes if axis in self.plan.batch_axes]
-        return 1 / self.plan.mesh.axis_size(batch) if self.plan.grad_reduce == "mean" else 1.0
-
-    def real_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
-        """Those that have more than one rank."""
-        return tuple(axis for axis in axes if self.plan.mesh.axis_size(axis) > 1)
-
-    def lockstep_axes(self) -> tuple[str, ...]:
-        """The axes along which ranks work together on one input."""
-        spanned = {axis for placed in self.placed for axis in placed.spanned}
-        together = spanned.difference(self.plan.batch_axes)
-        return self.real_axes(tuple(axis for axis in self.plan.mesh.axis_names if axis in together))
 
 
 def resolve(model: nn.Module, plan: ShardingPlan) -> Resolved:
@@ -125,6 +43,7 @@ def resolve(model: nn.Module, plan: ShardingPlan) -> Resolved:
     _check_whole_tables(resolved)
     if plan.data_axes:
         _apply_units(resolved)
+    _check_shared_memory(placed)
     resolved.blocks = find_blocks(model, plan, names, resolved.styles, resolved.outputs)
     resolved.recomputed = _chosen(model, plan.recompute, "recompute")
     return resolved
@@ -135,19 +54,19 @@ def _list_tensors(names: dict[nn.Module, str], whole: Layout) -> list[Placed]:
     for module, module_name in names.items():
         tensors = own_tensors(module)
         is_wrapped = isinstance(module, FSDPModule | nn.parallel.DistributedDataParallel)
-        if plan_of(module) or is_wrapped or any(map(is_distributed, tensors.values())):
+        is_marked = plan_of(module) or "_parakit_replica" in vars(module)
+        if is_marked or is_wrapped or any(map(is_distributed, tensors.values())):
             raise ShardingError(
-                f"{repr(module_name) if module_name else 'The model'} is already sharded or replicated, and a "
-                "plan applies to a plain model. Build the model again (a checkpoint carries its values over), "
-                "or look at it as it is with pk.specs_of(model)."
+                f"{repr(module_name) if module_name else 'The model'} is already sharded or replicated, and "
+                "a plan applies to a plain model. Build the model again (a checkpoint carries its values "
+                "over), or look at it as it is with pk.specs_of(model)."
             )
         for attribute, tensor in tensors.items():
             name = f"{module_name}.{attribute}" if module_name else attribute
             if nn.parameter.is_lazy(tensor):
                 raise ShardingError(f"{name!r} has no shape yet. Run one batch through the lazy model first.")
-            found.setdefault(tensor, Placed(name, tensor, [], whole, whole)).owners.append(
-                (module, attribute)
-            )
+            placed = found.setdefault(trained_parameter(tensor), Placed(name, tensor, [], whole, whole))
+            placed.owners.append((module, attribute))
     return list(found.values())
 
 
@@ -227,7 +146,8 @@ def _apply_layouts(resolved: Resolved) -> None:
             raise ShardingError(f"{placed.name!r} has both a Layout and a style on its module. Keep one.")
         if len(layout.dims) > placed.tensor.ndim:
             raise ShardingError(
-                f"Cannot give {placed.name!r} {layout}: its shape is {tuple(placed.tensor.shape)}. Name fewer dims."
+                f"Cannot give {placed.name!r} {layout}: its shape is {tuple(placed.tensor.shape)}. Name "
+                "fewer dims."
             )
         placed.split = placed.layout = layout
         placed.spanned = tuple(axis for axes in layout.dims for axis in axes)
@@ -240,11 +160,24 @@ def _check_whole_tables(resolved: Resolved) -> None:
         if embedding.is_table(module) and module not in resolved.styles:
             if module.max_norm is not None and plan.batch_axes:
                 raise ShardingError(
-                    f"{name!r} has max_norm, which rewrites the rows that a rank looks up, so the ranks' copies "
-                    "would drift apart. Remove it, and renormalise after each optimizer step."
+                    f"{name!r} has max_norm, which rewrites the rows that a rank looks up, so the ranks' "
+                    "copies would drift apart. Remove it, and renormalise after each optimizer step."
                 )
             if module.sparse and plan.data_axes:
                 raise ShardingError(f"FSDP cannot reduce the sparse gradient of {name!r}. Use sparse=False.")
+
+
+def _check_shared_memory(tensors: list[Placed]) -> None:
+    first: dict[int, Placed] = {}
+    for placed in tensors:
+        if placed.tensor.layout == torch.strided and not placed.tensor.is_meta and placed.tensor.numel():
+            other = first.setdefault(placed.tensor.data_ptr(), placed)
+            if other is not placed and any(p.spanned or p.unit is not None for p in (placed, other)):
+                raise ShardingError(
+                    f"{other.name!r} and {placed.name!r} are two tensors in the same memory, a tie that "
+                    "sharding would break. Make them one parameter, as in head.weight = embed.weight, or "
+                    "clone one."
+                )
 
 
 def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> list[nn.Module]:
@@ -255,8 +188,8 @@ def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> list[nn.Module]:
                 " The model was built from an earlier definition of it." if kind.__name__ in present else ""
             )
             raise ShardingError(
-                f"`{option}` names the class {kind.__name__}, but the model calls no module of that class.{stale} "
-                f"Its classes are: {', '.join(present)}."
+                f"`{option}` names the class {kind.__name__}, but the model calls no module of that "
+                f"class.{stale} Its classes are: {', '.join(present)}."
             )
     chosen = select_modules(model, rule, option)
     return [module for module in model.modules() if module in chosen]
@@ -307,8 +240,8 @@ def _join_unit(placed: Placed, unit: nn.Module, plan: ShardingPlan) -> None:
         if filled < count:
             raise ShardingError(
                 f"Cannot split {placed.name!r} over {axis}={count} under FSDP: {size} in pieces of "
-                f"{-(-size // count)} fills only {filled} of {count} ranks, and FSDP cannot hold an empty piece. "
-                f"Use a smaller {axis}, or leave it out of the plan."
+                f"{-(-size // count)} fills only {filled} of {count} ranks, and FSDP cannot hold an empty "
+                f"piece. Use a smaller {axis}, or leave it out of the plan."
             )
     placed.unit = unit
     if plan.fully_shard is not None:

@@ -61,10 +61,10 @@ class Trial:
         """Whether the activations are split at this moment."""
         return self._main_stream is not None
 
-    @property
-    def is_telling(self) -> bool:
+    def is_telling(self, has_heads: bool) -> bool:
         """False for no rows, or for sequences of one token, on which wrong attention looks right."""
-        return all(x.numel() and (x.ndim < 3 or x.shape[1] > 1) for _, x in self.whole.calls)
+        inputs = [x for _, x in self.whole.calls]
+        return all(x.numel() and not (has_heads and x.ndim > 2 and x.shape[1] == 1) for x in inputs)
 
     def agrees(self, settings: Settings) -> bool:
         """Whether the module does with this rank's share of the activations what it does with all of them."""

@@ -108,6 +108,8 @@ def select_modules(
 ) -> set[nn.Module]:
     """The modules that a rule chooses. Containers that are never called are never chosen."""
     rule = check_rule(rule, option)
+    # nn.MultiheadAttention reads the parameters of its out_proj without calling it.
+    skipped = {*skipped, *(m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention))}
     callable_modules = {module for module in model.modules() if module not in skipped and has_forward(module)}
     if isinstance(rule, int):
         chosen: set[nn.Module] = set()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from parakit.errors import ShardingError
 from parakit.sharding import randomness
 from parakit.sharding.blanks import blank
-from parakit.sharding.resolution import Placed, Resolved
+from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.units import Path, module_paths
 from parakit.tensors.compat.fsdp import own_initialiser
 from parakit.tensors.dtensor import local_part
@@ -34,8 +34,8 @@ def start_values(resolved: Resolved, init: Init) -> tuple[dict[Placed, Tensor], 
         if digests[0] == "meta":
             if set(digests) != {"meta"}:
                 raise ShardingError(
-                    f"{placed.name!r} starts from the values of rank {source}, but is on the meta device there "
-                    f"and not on every other rank. Build the real model on rank {source}, or on none."
+                    f"{placed.name!r} starts from the values of rank {source}, but is on the meta device "
+                    f"there and not on every other rank. Build the real model on rank {source}, or on none."
                 )
             missing.append(placed)
             continue

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.sharding.marks import plan_of
+from parakit.sharding.stale import trained_parameter
 from parakit.tensors.describe import is_distributed, layout_of
 from parakit.tensors.dtensor import reshard
 
@@ -28,14 +28,11 @@ def full_parameters(model: nn.Module) -> dict[str, Tensor]:
     """
     if not isinstance(model, nn.Module):
         raise ShardingError(f"full_parameters takes a torch.nn.Module, not a {type(model).__name__}.")
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
     wholes = {}
     for name, param in model.named_parameters():
-        whole = param.detach()
-        if is_distributed(param):
+        whole = trained_parameter(param).detach()
+        if is_distributed(whole):
             plan = plan_of(model.get_submodule(name.rpartition(".")[0]))
-            whole = reshard(whole, Layout(plan.mesh if plan else layout_of(param).mesh)).to_local()
+            whole = reshard(whole, Layout(plan.mesh if plan else layout_of(whole).mesh)).to_local()
         wholes[name] = whole.to("cpu", copy=True)
     return wholes

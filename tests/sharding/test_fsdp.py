@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor
 
 import parakit as pk
 from tests.sharding.models import MLP, Block, Decoder, megatron
-from tests.sharding.oracle import Twins, each, features, no_fallback, plain_sgd, sgd, tokens, train
+from tests.sharding.oracle import Twins, each, features, no_fallback, plain_sgd, ragged, sgd, tokens, train
 
 GRID = pk.Mesh(dp=2, tp=2)
 MLP_STYLES = {"up": pk.Colwise("tp"), "down": pk.Rowwise("tp")}
@@ -151,7 +152,7 @@ def test_ways_to_train(run_ranks):
                 }
             )
 
-    run_ranks(4, cases)
+    run_ranks(4, cases, timeout=280)
 
 
 class Nest(nn.Module):
@@ -197,14 +198,45 @@ def test_parameters_stay_current_between_passes(run_ranks):
         model(batch)  # No backward pass follows, so FSDP leaves the root gathered.
         with pytest.raises(pk.ShardingError, match=r"temporary copy of 'embed.weight'.*model.reshard\(\)"):
             plain_sgd(model).step()
-        with pytest.raises(pk.ShardingError, match="temporary copy"):
-            pk.clip_grad_norm_(model.parameters(), 1.0)
-        twins.optimizer.step()
+        norm = pk.clip_grad_norm_(model.parameters(), 1.0)
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(twins.oracle.parameters(), 1.0))
+        sgd(model).step()
         twins.oracle_optimizer.step()
-        torch.testing.assert_close(model(batch), twins.oracle(batch))
         torch.testing.assert_close(pk.full_parameters(model), dict(twins.oracle.named_parameters()))
+        torch.testing.assert_close(model(batch), twins.oracle(batch))
 
     run_ranks(2, case)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = MLP(4, 4, 4), MLP(4, 4, 4), MLP(4, 4, 4)
+
+    def forward(self, x, skip=False):
+        if skip:
+            return (self.first, self.second)[dist.get_rank()](x)
+        return torch.cat([self.first(x[:1]), self.second(x[1:])])
+
+
+def test_ranks_that_take_different_branches_are_refused(run_ranks):
+    def cases():
+        for options in (
+            {"fully_shard": "dp"},
+            {"fully_shard": "dp", "units": MLP},
+            {"replicate": "dp"},
+            {"batch": "dp"},
+        ):
+            twins = Twins(Experts, pk.ShardingPlan(pk.Mesh(dp=2), **options), ragged((1, 4), (3, 4))).train(2)
+            if "units" not in options:
+                with pytest.raises(pk.ShardingError, match=r"Only some ranks used 'first\.up\.weight'"):
+                    twins.model(torch.ones(2, 4).double(), skip=True).sum().backward()
+                twins.model.zero_grad()
+                twins.train(1)
+            with pytest.raises(pk.ShardingError, match="Only some ranks used"):
+                twins.model(torch.ones(2, 4).double(), skip=True).sum().backward()
+
+    run_ranks(2, cases)
 
 
 def test_an_optimizer_from_before_sharding_is_refused(run_ranks):

@@ -22,6 +22,24 @@ def replicate_unit(module: nn.Module, **options: Any) -> None:
     replicate(module, **options)
 
 
+def sharded_parameter(unit: Any, gathered: torch.Tensor) -> torch.Tensor:
+    """The parameter of an FSDP unit of which this is the gathered copy."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    members = (member for group in groups for member in group.fsdp_params)
+    return next(m.sharded_param for m in members if getattr(m, "_unsharded_param", None) is gathered)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs a function at the end of the backward pass that is in progress."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_in_backward() -> bool:
+    """Whether a backward pass is in progress on this thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get. They count up."""
     return torch._C._autograd._get_sequence_nr()

@@ -15,14 +15,7 @@ from torch import nn
 
 from parakit.checkpoint import values
 from parakit.checkpoint.limits import MAX_DIMS, MAX_NESTING
-from parakit.checkpoint.live import (
-    ParameterName,
-    checked_spec,
-    identity,
-    is_stateful,
-    module_entries,
-    parameters_in,
-)
+from parakit.checkpoint.live import ParameterName, examine, is_stateful, module_entries, parameters_in
 from parakit.checkpoint.nodes import (
     Names,
     Pickled,
@@ -35,7 +28,7 @@ from parakit.checkpoint.nodes import (
     rebuild,
 )
 from parakit.checkpoint.per_rank import PerRank
-from parakit.errors import CheckpointError, ShardingError
+from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES, dtype_name
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
@@ -187,13 +180,11 @@ class Capture:
             raise CheckpointError(f"{where.path!r} holds a PerRank. Wrap the whole optimizer in one instead.")
 
     def _tensor(self, tensor: torch.Tensor, where: _Where) -> str:
-        try:
-            spec = checked_spec(tensor)
-        except ShardingError as error:
-            raise CheckpointError(f"Cannot save {where.path!r}: {error}") from None
-        if isinstance(spec, str):
-            raise CheckpointError(f"Cannot save {where.path!r}: it {spec}.")
-        if tensor.is_meta:
+        examined = examine(tensor)
+        if isinstance(examined, str):
+            raise CheckpointError(f"Cannot save {where.path!r}: it {examined}.")
+        spec = examined.spec
+        if examined.is_meta:
             raise CheckpointError(f"Cannot save {where.path!r}: it is on the meta device, and has no values.")
         if len(spec.shape) >= MAX_DIMS:
             raise CheckpointError(f"Cannot save {where.path!r}: the limit is {MAX_DIMS - 1} dims.")
@@ -205,7 +196,7 @@ class Capture:
             spec = TensorSpec(spec.shape, spec.dtype, self._own_layout)
         holding = self.own if where.is_own else self.shared
         name = self._names.new(where.path, current_rank() if where.is_own else None)
-        first = holding.first_names.setdefault(identity(tensor), name)
+        first = holding.first_names.setdefault(examined.identity, name)
         holding.specs[name] = spec
         if first == name:
             holding.tensors[name] = tensor

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import base64
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from parakit.checkpoint.fetching import SUM_BYTES, WINDOW, block_sums
+from parakit.checkpoint.fetching import SUM_BYTES, block_sums
 from parakit.checkpoint.folder import data_file_name
 from parakit.checkpoint.header import MARKER_KEY, SHARDING_KEY, TAGS, encode_header, lay_out
 from parakit.checkpoint.manifest import VERSION, DataFile
@@ -23,11 +24,15 @@ from parakit.geometry.dtypes import ITEMSIZES
 from parakit.planning.byte_ranges import checksum_block
 from parakit.planning.save_plan import SavePlan
 
+BATCH_BYTES = 2 << 20
+"""Written at a time: enough for the page cache to use large pages, and still in cache when hashed."""
 SUMS_KEY = "parakit_xxh3"
 SAVE_KEY = "parakit_save"
 
 Batches = Iterable[Sequence[memoryview]]
 """A stream of bytes. The memory of one batch may be reused once the next has been asked for."""
+Stream = Callable[[int], Batches]
+"""Gives the same bytes on each call. The argument, their place in the file, is a hint for `batched`."""
 
 
 class Piece(NamedTuple):
@@ -44,6 +49,7 @@ def stored_form(dtype: str, sizes: tuple[int, ...]) -> tuple[str, tuple[int, ...
     return (dtype, sizes) if dtype in TAGS else ("uint8", (*sizes, ITEMSIZES[dtype]))
 
 
+@lru_cache(maxsize=1024)
 def sums_length(nbytes: int) -> int:
     """The bytes of a chunk's checksums."""
     return -(-nbytes // checksum_block(nbytes)) * SUM_BYTES
@@ -64,9 +70,18 @@ def pieces_by_slot(plan: SavePlan, rank: int, own: Iterable[Piece] = ()) -> dict
     return {slot: sorted(held, key=lambda piece: -ITEMSIZES[piece.dtype]) for slot, held in slots.items()}
 
 
-def windows(data: memoryview) -> Iterator[list[memoryview]]:
-    """One buffer as batches."""
-    return ([data[start : start + WINDOW]] for start in range(0, len(data), WINDOW))
+def batched(buffers: Iterable[memoryview], position: int = 0) -> Batches:
+    """Buffers as batches that end at round places of a file, if the first byte goes to `position`."""
+    batch, room = [], BATCH_BYTES - position % BATCH_BYTES
+    for data in buffers:
+        while len(data) >= room:
+            yield [*batch, data[:room]]
+            batch, data, room = [], data[room:], BATCH_BYTES
+        if len(data):
+            batch.append(data)
+            room -= len(data)
+    if batch:
+        yield batch
 
 
 class Summer:
@@ -113,19 +128,19 @@ class FileWriter:
     fsync: bool
     progress: Progress
 
-    def write(self, rank: int, slot: int, pieces: list[Piece], stream: Callable[[], Batches]) -> DataFile:
-        """Writes one file. `stream` gives the bytes of the pieces, and may be called twice."""
+    def write(self, rank: int, slot: int, pieces: list[Piece], stream: Stream) -> DataFile:
+        """Writes one file. `stream` gives the bytes of the pieces."""
         name = data_file_name(self.save_id, rank, slot)
         sizes = [piece.nbytes for piece in pieces]
         header_with = self._header(pieces)
         # A header comes first but holds the sums, so it is either rewritten or needs a pass of its own.
-        sums = bytes(sum(map(sums_length, sizes))) if self.storage.is_local else sum_stream(stream(), sizes)
+        sums = bytes(sum(map(sums_length, sizes))) if self.storage.is_local else sum_stream(stream(0), sizes)
         header, summer = header_with(sums), Summer(sizes)
         size = len(header) + sum(sizes)
         try:
             with self.storage.create(name, size=size, fsync=self.fsync) as writer:
                 writer.write([header])
-                for batch in stream():
+                for batch in stream(len(header)):
                     writer.write(batch)
                     for data in batch:
                         summer.add(data)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +11,16 @@ from torch import nn
 
 from parakit.checkpoint import values
 from parakit.checkpoint.base import Checkpoint
-from parakit.checkpoint.live import checked_spec, identity
+from parakit.checkpoint.live import examine
 from parakit.checkpoint.memory import as_tensor
 from parakit.checkpoint.nodes import SavedPerRank, Stored, StoredArray
 from parakit.checkpoint.offline import slabs
 from parakit.checkpoint.per_rank import PerRank, gathered
 from parakit.checkpoint.resolving import Resolver
-from parakit.errors import CheckpointError, ShardingError
+from parakit.errors import CheckpointError
 from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count
 from parakit.planning.matching import Problem
-from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import current_rank, current_world_size, default_device
 
@@ -44,23 +43,24 @@ class Demands:
         self.checkpoint, self.cast, self._all_ranks = checkpoint, cast, all_ranks
         self.by_name: dict[str, Demand] = {}
         self.problems: list[Problem] = []
-        self.build: Callable[[Any, Any, str], Any] = Resolver(self._leaf, allow_pickle).build
+        self._allow_pickle = allow_pickle
         self._names_by_identity: dict[Hashable, str] = {}
         self._tied: list[tuple[str, str, str]] = []
         self._new: dict[str, torch.Tensor] = {}
 
+    def build(self, node: Any, like: Any, path: str) -> Any:
+        """A value for a saved node, in place of `like`. Its tensors are yet to be filled."""
+        return Resolver(self._leaf, self._allow_pickle).build(node, like, path)
+
     def fill(self, tensor: torch.Tensor, name: str, path: str) -> None:
         """Asks for the saved tensor of this name to be read into `tensor`."""
-        try:
-            spec = checked_spec(tensor)
-        except ShardingError as error:
-            spec = f"cannot be filled: {error}"
-        if not isinstance(spec, str) and _overlaps_itself(tensor):
-            spec = "is an expanded view whose elements share memory; use a contiguous tensor"
-        if isinstance(spec, str):
-            self.problems.append(Problem("type", path, spec))
+        examined = examine(tensor)
+        if not isinstance(examined, str) and examined.overlaps_itself:
+            examined = "is an expanded view whose elements share memory; use a contiguous tensor"
+        if isinstance(examined, str):
+            self.problems.append(Problem("type", path, examined))
             return
-        key = identity(tensor)
+        spec, key = examined.spec, examined.identity
         first = self._names_by_identity.get(key)
         if first is not None:
             replaces = self.by_name[first].replaces
@@ -74,12 +74,15 @@ class Demands:
             )
         else:
             self._names_by_identity[key] = name
-            real = empty_like(tensor, tensor.dtype) if tensor.is_meta else tensor
-            self.by_name[name] = Demand(path, real, spec, [tensor] * tensor.is_meta)
+            if examined.is_meta:
+                self.by_name[name] = Demand(path, empty_like(tensor, tensor.dtype), spec, [tensor])
+            else:
+                self.by_name[name] = Demand(path, tensor, spec, [])
 
     def is_filled(self, tensor: torch.Tensor) -> bool:
         """Whether this tensor is filled under any of its names."""
-        return not isinstance(checked_spec(tensor), str) and identity(tensor) in self._names_by_identity
+        examined = examine(tensor)
+        return not isinstance(examined, str) and examined.identity in self._names_by_identity
 
     def stored_name(self, name: str) -> str:
         return self.checkpoint.ties.get(name, name)
@@ -135,9 +138,10 @@ class Demands:
 
     def _tensor(self, name: str, saved: TensorSpec, like: Any, path: str) -> torch.Tensor:
         dtype, device = getattr(torch, saved.dtype), torch.device("cpu")
-        if isinstance(like, torch.Tensor) and not nn.parameter.is_lazy(like) and not like.is_meta:
-            is_free = not is_distributed(like) and not self.is_filled(like) and not _overlaps_itself(like)
-            if is_free and (like.shape, like.dtype) == (saved.shape, dtype):
+        old = examine(like) if isinstance(like, torch.Tensor) and not is_distributed(like) else ""
+        if not isinstance(old, str) and not old.is_meta:
+            is_free = old.identity not in self._names_by_identity and not old.overlaps_itself
+            if is_free and (old.spec.shape, old.spec.dtype) == (saved.shape, saved.dtype):
                 self.fill(like, name, path)
                 return like
             device = like.device
@@ -168,10 +172,3 @@ def materialise(demand: Demand) -> None:
             new.requires_grad_(old.requires_grad)
         vars(new).update(vars(old) | vars(new))
         torch.utils.swap_tensors(old, new)
-
-
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    local = local_tensor(tensor)
-    if is_distributed(local) or local.layout is not torch.strided or local.is_contiguous():
-        return False
-    return any(size > 1 and not step for size, step in zip(local.shape, local.stride(), strict=True))

@@ -84,6 +84,7 @@ def commit(storage: Storage, manifest: Manifest, *, overwrite: bool, fsync: bool
     with storage.locked():
         try:
             data = encode_manifest(manifest)
+            decode_manifest(data, "The new manifest")  # Never replace a checkpoint by one that won't open.
             present = _check_complete(storage, manifest)
             if MANIFEST in present and not overwrite:
                 raise CheckpointError(f"Another job saved to {storage.location} meanwhile; its files stay.")

@@ -1,7 +1,5 @@
 """How much a checkpoint may ask of a reader. A save refuses whatever a load would refuse."""
 
-import re
-
 import numpy as np
 
 MAX_MANIFEST_BYTES = 500_000_000
@@ -15,14 +13,14 @@ MAX_CHUNKS = 1 << 23
 # One level of a state takes up to four levels of JSON.
 MAX_JSON_DEPTH = 4 * MAX_NESTING + 16
 
-_ESCAPES = re.compile(rb"\\.", re.DOTALL)
 _OTHER_BYTES = bytes(set(range(256)) - set(b'[]{}"'))
 _SLICE = 1 << 20
 
 
 def is_too_deep(text: bytes) -> bool:
     """Whether JSON text nests beyond the limit. Parsers recurse, so this is asked before they start."""
-    marks = np.frombuffer(_ESCAPES.sub(b"", text).translate(None, _OTHER_BYTES), np.uint8)
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _OTHER_BYTES), np.uint8)
     depth = quotes = 0
     for start in range(0, len(marks), _SLICE):
         part = marks[start : start + _SLICE]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
+from parakit.errors import ShardingError
+from parakit.geometry.box import Box
 from parakit.geometry.spec import TensorSpec
 from parakit.tensors.compat.dtensor import is_sharded_tensor, local_tensor
-from parakit.tensors.compat.state import unwrapped_names
-from parakit.tensors.describe import spec_of
+from parakit.tensors.compat.state import has_own_dispatch, unwrapped_names
+from parakit.tensors.describe import local_pieces, spec_of
 
 
 class ParameterName(NamedTuple):
@@ -27,6 +30,18 @@ class ModuleEntries(NamedTuple):
 
     raw: dict[str, Any]
     by_name: dict[str, Any]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A few small objects a tensor set off full collections, which can take longer than the save itself."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_stateful(value: object) -> bool:
@@ -50,30 +65,46 @@ def parameters_in(module: nn.Module, path: str) -> Iterator[tuple[int, Parameter
         yield id(parameter), ParameterName(prefix, name)
 
 
-def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same elements of the same memory, as tied weights are."""
-    if is_sharded_tensor(tensor):
-        return id(tensor)
+def pieces_of(tensor: torch.Tensor, held: Box) -> list[tuple[Box, torch.Tensor]]:
+    """`local_pieces`, with a short cut for the usual case that the box `held` is all that this rank has."""
     local = local_tensor(tensor)
-    whole = (tensor.shape, tensor.placements) if isinstance(tensor, DTensor) else None
-    view = (local.storage_offset(), local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg())
-    return local.untyped_storage(), view, whole
+    return (
+        [(held, local)] if type(local) is torch.Tensor and local.shape == held.sizes else local_pieces(tensor)
+    )
 
 
-def checked_spec(tensor: torch.Tensor) -> TensorSpec | str:
-    """A tensor's spec, or why its memory cannot stand for its values."""
-    if nn.parameter.is_lazy(tensor):
-        return "is a lazy module's parameter, which has no values before its first forward"
-    if not is_sharded_tensor(tensor):
-        local = local_tensor(tensor)
-        if local.layout is not torch.strided or local.is_quantized or local.is_nested:
-            return "is a sparse, quantized or nested tensor; use its dense form, or its parts"
-        if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+class Examined(NamedTuple):
+    """`identity` is equal for tensors that are the same elements of the same memory, as tied weights are."""
+
+    spec: TensorSpec
+    identity: Hashable
+    is_meta: bool
+    overlaps_itself: bool
+
+
+def examine(tensor: Any) -> Examined | str:
+    """What a checkpoint needs to know of a tensor, or why its memory cannot stand for its values."""
+    local = local_tensor(tensor)
+    if type(local) not in (torch.Tensor, nn.Parameter):
+        if nn.parameter.is_lazy(local):
+            return "is a lazy module's parameter, which has no values before its first forward"
+        if is_sharded_tensor(tensor):
+            is_meta = any(shard.tensor.is_meta for shard in tensor.local_shards())
+            return Examined(spec_of(tensor), id(tensor), is_meta, False)
+        if has_own_dispatch(local):
             return f"is a {type(local).__qualname__}, which is not plain memory; use the tensors inside it"
-    spec = spec_of(tensor)
+    if local.layout is not torch.strided or local.is_quantized or local.is_nested:
+        return "is a sparse, quantized or nested tensor; use its dense form, or its parts"
+    try:
+        spec = spec_of(tensor)
+    except ShardingError as error:
+        return f"has no layout that parakit can use: {str(error).rstrip('.')}"
     if spec.partial:
         return (
             f"is Partial: it awaits a reduction over {', '.join(spec.partial)}. "
             "Reduce it first, with pk.reshard(x, pk.layout_of(x))"
         )
-    return spec
+    shape, strides = local.shape, local.stride()
+    view = (local.storage_offset(), shape, strides, local.is_conj(), local.is_neg())
+    overlaps = 0 in strides and any(size > 1 and not step for size, step in zip(shape, strides, strict=True))
+    return Examined(spec, (local.untyped_storage(), view, spec), local.is_meta, overlaps)

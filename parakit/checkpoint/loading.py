@@ -12,7 +12,8 @@ import torch
 from parakit.checkpoint.background import Background
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.demands import Demands, materialise
-from parakit.checkpoint.fetching import Fetch, check_files, fetch
+from parakit.checkpoint.fetching import Fetch, Fetching
+from parakit.checkpoint.live import collector_paused, pieces_of
 from parakit.checkpoint.lookup import dotted_prefixes
 from parakit.checkpoint.memory import Sinks
 from parakit.checkpoint.opening import open_checkpoint
@@ -25,13 +26,13 @@ from parakit.errors import CheckpointError
 from parakit.geometry.text import format_count, format_ranks
 from parakit.planning.load_plan import LoadPlan, plan_load
 from parakit.planning.matching import Problem
-from parakit.tensors.describe import local_pieces
 from parakit.tensors.groups import current_rank
 
 UNCHANGED = "The state was not changed."
 PARTLY_OVERWRITTEN = "The state is now partly overwritten: load a whole checkpoint before you use it."
 
 
+@collector_paused()
 def load(
     path: PathLike | Checkpoint,
     state: Any = None,
@@ -119,12 +120,12 @@ class _Load:
         return self._checkpoint.identity, problems, self.restoration.unexpected
 
     def read(self) -> None:
-        total = sum(stop - start for item in self._fetches for start, stop in item.ranges)
-        with Progress("Loading", total, self._progress if current_rank() == 0 else False) as bar, self._sinks:
-            fetch(self._checkpoint, self._fetches, bar)
+        shown = self._progress if current_rank() == 0 else False
+        with Progress("Loading", self._fetching.nbytes, shown) as bar, self._sinks:
+            self._fetching.run(bar)
 
     def apply(self) -> None:
-        self._fetches = []
+        del self._fetching
         filled = [d for name, d in self._demands.by_name.items() if name not in self._unfilled]
         torch.autograd.graph.increment_version([demand.tensor for demand in filled])
         for demand in filled:
@@ -146,15 +147,14 @@ class _Load:
         return plan_load(self._checkpoint, specs, cast=self._cast, keys=())
 
     def _locate(self, plan: LoadPlan) -> None:
-        self._fetches = []
-        name, sinks = None, {}
+        fetches, name, sinks = [], None, {}
         for read in plan.reads(current_rank()):
             if read.name != name:
                 name, dtype = read.name, self._checkpoint.tensors[read.name].dtype
-                pieces = local_pieces(self._demands.by_name[name].tensor)
-                sinks = {box: self._sinks.into(local, dtype) for box, local in pieces}
-            self._fetches.append(Fetch.of(plan, read, sinks[read.target]))
-        check_files(self._checkpoint, self._fetches)
+                pieces = pieces_of(self._demands.by_name[name].tensor, read.target)
+                sinks = {box.offsets: self._sinks.into(local, dtype) for box, local in pieces}
+            fetches.append(Fetch.of(plan, read, sinks[read.target.offsets]))
+        self._fetching = Fetching(self._checkpoint, fetches)
 
 
 def _all_problems(peers: GroupPeers, job: _Load, reports: list[tuple[Any, list[int]]]) -> list[str]:

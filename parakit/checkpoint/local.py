@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -14,6 +16,7 @@ from parakit.checkpoint.storage import Entry, Reader, Storage, Writer
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _WRITEBACK_BYTES = 8 << 20
+_WORTH_RESERVING = 1 << 20
 
 
 class LocalStorage(Storage):
@@ -135,6 +138,7 @@ class LocalReader(Reader):
 class LocalWriter(Writer):
     def __init__(self, path: str, size: int, fsync: bool) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        _reserve(self._descriptor, size)
         self._fsync = fsync
         self._written = self._flushed = 0
 
@@ -171,6 +175,13 @@ class LocalWriter(Writer):
     def _write_rest(self, data: memoryview) -> None:
         while len(data):
             data = data[os.write(self._descriptor, data) :]
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Allocates a file's blocks at once, which makes writing cheaper. Errors are left to the writes."""
+    # Not os.posix_fallocate: where the file system lacks the call, that one writes to every block.
+    if sys.platform == "linux" and size >= _WORTH_RESERVING:
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _sync(descriptor: int) -> None:

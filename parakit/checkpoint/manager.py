@@ -12,6 +12,7 @@ from typing import Any
 
 from parakit.checkpoint import folder
 from parakit.checkpoint.background import Background
+from parakit.checkpoint.live import collector_paused
 from parakit.checkpoint.loading import PARTLY_OVERWRITTEN, UNCHANGED, load
 from parakit.checkpoint.peers import GroupPeers
 from parakit.checkpoint.saving import Options, Save
@@ -44,10 +45,12 @@ class CheckpointManager:
         self._replaceable: set[int] = set()  # Once damaged; the same on every rank.
         self._has_swept = False
 
+    @collector_paused()
     def save(self, step: int, state: Any, **options: Any) -> None:
         """Saves one step, with the options of `pk.save`. Every rank calls it."""
         self._saving(step, state, options).run()
 
+    @collector_paused()
     def save_async(self, step: int, state: Any, **options: Any) -> Future[None]:
         """Saves one step in the background, with the options of `pk.save_async`. Every rank calls it."""
         return self._saving(step, state, {"progress": False, **options}).start()
@@ -59,7 +62,7 @@ class CheckpointManager:
         fit is an error. The options are those of `pk.load`. Every rank calls it.
         """
         if state is None:
-            raise CheckpointError("Give the manager a state to fill, or use pk.load(manager.path_of(step)).")
+            raise CheckpointError("Give the manager a state to fill, or use pk.load on a path_of(step).")
         peers = GroupPeers()
         steps: list[int] = peers.decide(Background.wait, lambda _: self._committed())
         if step is not None:

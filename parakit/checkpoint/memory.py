@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import Any
@@ -12,26 +12,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from parakit.checkpoint.data_file import Batches, windows
-from parakit.checkpoint.fetching import WINDOW, Sink, bytes_of, raw_dtype
+from parakit.checkpoint.data_file import Batches, batched
+from parakit.checkpoint.fetching import Sink, bytes_of, raw_dtype
 from parakit.checkpoint.offline import SLAB_BYTES, slabs
 from parakit.geometry.box import Box
 
-# Every size of element has a dtype that both torch and numpy know.
-_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_NUMPY_CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}
+_CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _thread = threading.local()
 
 
 def as_raw(tensor: torch.Tensor) -> np.ndarray:
     """The memory of a CPU tensor as an array of raw elements."""
     size = tensor.element_size()
-    return tensor.detach().view(_CARRIERS[size]).numpy().view(raw_dtype(size))
+    if size in _CARRIERS:
+        return tensor.view(_CARRIERS[size]).numpy()
+    return tensor.detach().numpy().view(raw_dtype(size))
 
 
 def as_tensor(raw: np.ndarray, dtype: str) -> torch.Tensor:
     """The memory of an array of raw elements as a tensor."""
-    return torch.from_numpy(raw.view(_NUMPY_CARRIERS[raw.itemsize])).view(getattr(torch, dtype))
+    return torch.from_numpy(
+        raw.view(raw_dtype(raw.itemsize) if raw.itemsize in _CARRIERS else np.complex128)
+    ).view(getattr(torch, dtype))
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -82,14 +84,14 @@ class Lane:
                 part = tensor[box.slices]
                 if self._used + part.nbytes > SLAB_BYTES:
                     self._switch()
-                    yield from _batched(ready)
+                    yield from batched(ready)
                     ready, queued = queued, []
                 host = self._reserve(part.dtype, part.shape)
                 with self._side():
                     host.copy_(part, non_blocking=self._stream is not None)
                 queued.append(bytes_of(as_raw(host)))
         self.finish()
-        yield from _batched(ready + queued)
+        yield from batched(ready + queued)
 
     def upload(self, target: torch.Tensor, values: torch.Tensor) -> None:
         """Starts to copy at most one window of values. Their memory is free again at once."""
@@ -121,7 +123,7 @@ class Lane:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
 
-def stream_of(tensors: Iterable[torch.Tensor]) -> Batches:
+def stream_of(tensors: Iterable[torch.Tensor], position: int = 0) -> Batches:
     """The bytes of these tensors, each in row-major order. Only what needs a copy gets one."""
 
     def lane_device(tensor: torch.Tensor) -> torch.device | None:
@@ -129,24 +131,9 @@ def stream_of(tensors: Iterable[torch.Tensor]) -> Batches:
 
     for device, run in groupby(tensors, lane_device):
         if device is None:
-            yield from _batched(bytes_of(as_raw(tensor)) for tensor in run)
+            yield from batched((bytes_of(as_raw(tensor)) for tensor in run), position)
         else:
             yield from Lane.of(device).download(run)
-
-
-def _batched(buffers: Iterable[memoryview]) -> Iterator[list[memoryview]]:
-    batch, size = [], 0
-    for data in buffers:
-        if batch and size + len(data) > WINDOW:
-            yield batch
-            batch, size = [], 0
-        if len(data) > WINDOW:
-            yield from windows(data)
-        else:
-            batch.append(data)
-            size += len(data)
-    if batch:
-        yield batch
 
 
 class Sinks:
@@ -160,7 +147,7 @@ class Sinks:
             return as_raw(tensor)
         if not tensor.is_cpu and tensor.device not in self._lanes:
             self._lanes[tensor.device] = Lane.of(tensor.device)
-        return _CopyingSink(tensor, saved_dtype, self._lanes.get(tensor.device))
+        return _CopyingSink(tensor.detach(), saved_dtype, self._lanes.get(tensor.device))
 
     def __enter__(self) -> Sinks:
         return self

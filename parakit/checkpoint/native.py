@@ -6,7 +6,7 @@ import base64
 import binascii
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -14,7 +14,7 @@ from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.data_file import SUMS_KEY, stored_form, sums_length
 from parakit.checkpoint.fetching import Place
 from parakit.checkpoint.folder import MANIFEST, is_ours, read_manifest
-from parakit.checkpoint.header import HeaderEntry, parse_header, read_header_bytes
+from parakit.checkpoint.header import TAGS, HeaderEntry, parse_header, read_header_bytes
 from parakit.checkpoint.limits import MAX_CHUNKS
 from parakit.checkpoint.manifest import FORMAT, DataFile
 from parakit.checkpoint.nodes import SavedOptimizer, children, stored_in
@@ -29,6 +29,14 @@ _MOST_PLACES = 100_000
 _Places = dict[str, tuple[Place, HeaderEntry]]
 
 
+class _Expected(NamedTuple):
+    """What the manifest says of a chunk."""
+
+    file: DataFile
+    tag: str
+    shape: tuple[int, ...]
+
+
 class NativeCheckpoint(Checkpoint):
     format = FORMAT
     checksummed = True
@@ -39,8 +47,8 @@ class NativeCheckpoint(Checkpoint):
         self.tensors, self.ties, self.tree = manifest.specs, manifest.specs.ties, manifest.tree
         self.identity, self.world_size = manifest.save_id, manifest.world_size
         self._files = {(file.rank, file.slot): file for file in manifest.files}
-        self._chunks: dict[str, Chunks] = {}
-        self._located: dict[tuple[Chunks, int], tuple[DataFile, tuple[int, ...]]] = {}
+        self._chunks: dict[tuple[int, int], Chunks] = {}
+        self._located: dict[tuple[Chunks, int, str], _Expected] = {}
         self._headers: dict[str, _Places] = {}
         self._place_count = 0
 
@@ -49,32 +57,28 @@ class NativeCheckpoint(Checkpoint):
         return dict(_followers(self.tree))
 
     def chunks(self, name: str) -> Chunks:
-        chunks = self._chunks.get(name)
+        spec, division = self.tensors[name], self._manifest.divisions[self.ties.get(name, name)]
+        # The manifest shares these objects between equal entries, and hashing their values is slow.
+        chunks = self._chunks.get((id(spec), id(division)))
         if chunks is None:
-            spec, division = self.tensors[name], self._manifest.divisions[self.ties.get(name, name)]
             try:
                 if division.cuts and len(spec.shards().boxes) * len(division.replicas) > MAX_CHUNKS:
                     raise CheckpointError(f"it has more chunks than the limit of {MAX_CHUNKS:,}.")
-                chunks = self._chunks[name] = chunks_of(spec.layout, spec.shape, division)
+                chunks = self._chunks[id(spec), id(division)] = chunks_of(spec.layout, spec.shape, division)
             except CheckpointError as error:
-                raise DamageError(
-                    f"{self.storage.path_of(MANIFEST)} is wrong about {name!r}: {error}"
-                ) from None
+                path = self.storage.path_of(MANIFEST)
+                raise DamageError(f"{path} is wrong about {name!r}: {error}") from None
         return chunks
 
     def file_of(self, name: str, chunk: int) -> str:
-        return self._file_and_sizes(name, chunk)[0].name
+        return self._expected(name, chunk).file.name
 
     def locate(self, name: str, chunk: int) -> Place:
-        file, sizes = self._file_and_sizes(name, chunk)
-        place, entry = self._places(file, name).get(name, (None, None))
-        if (
-            not place
-            or not entry
-            or (entry.dtype, entry.shape) != stored_form(self.tensors[name].dtype, sizes)
-        ):
+        file, tag, shape = self._expected(name, chunk)
+        found = self._places(file, name).get(name)
+        if found is None or found[1].tag != tag or found[1].shape != shape:
             raise DamageError(f"{self.storage.path_of(file.name)} does not hold {name!r} as {MANIFEST} says.")
-        return place
+        return found[0]
 
     def chunks_by_file(self) -> dict[str, list[tuple[str, int]]]:
         return {file.name: [] for file in self._manifest.files} | super().chunks_by_file()
@@ -96,14 +100,15 @@ class NativeCheckpoint(Checkpoint):
     def _files_by_name(self) -> dict[str, DataFile]:
         return {file.name: file for file in self._manifest.files}
 
-    def _file_and_sizes(self, name: str, chunk: int) -> tuple[DataFile, tuple[int, ...]]:
-        chunks = self.chunks(name)
-        found = self._located.get((chunks, chunk))
+    def _expected(self, name: str, chunk: int) -> _Expected:
+        chunks, dtype = self.chunks(name), self.tensors[name].dtype
+        found = self._located.get((chunks, chunk, dtype))
         if found is None:
             file = self._files.get((int(chunks.ranks[chunk]), int(chunks.slots[chunk])))
             if file is None:
                 raise DamageError(f"{self.storage.path_of(MANIFEST)} lists no file for part of {name!r}.")
-            found = self._located[chunks, chunk] = file, tuple(chunks.boxes.sizes[chunk].tolist())
+            stored_dtype, shape = stored_form(dtype, tuple(chunks.boxes.sizes[chunk].tolist()))
+            found = self._located[chunks, chunk, dtype] = _Expected(file, TAGS[stored_dtype], shape)
         return found
 
     def _places(self, file: DataFile, wanted: str | None) -> _Places:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parakit.checkpoint import folder
-from parakit.checkpoint.data_file import Batches, FileWriter, Piece, pieces_by_slot, windows
+from parakit.checkpoint.data_file import Batches, FileWriter, Piece, batched, pieces_by_slot
 from parakit.checkpoint.fetching import bytes_of
 from parakit.checkpoint.manifest import Manifest
 from parakit.checkpoint.nodes import Names, Stored, map_stored
@@ -61,13 +61,14 @@ def write_checkpoint(
     tree = map_stored(lambda node: _renamed(node, safe), tree)
     world_size = max(plan.world_size, 1)
 
-    def stream(pieces: list[Piece]) -> Batches:
+    def stream(pieces: list[Piece], position: int) -> Batches:
         for piece in pieces:
             for box in slabs(piece.box, ITEMSIZES[piece.dtype]):
                 data = bytes_of(np.ascontiguousarray(read(original[piece.name], box)))
                 if len(data) != box.numel * ITEMSIZES[piece.dtype]:
                     raise CheckpointError(f"Got {len(data):,} bytes for {box} of {piece.name!r}.")
-                yield from windows(data)
+                yield from batched([data], position)
+                position += len(data)
 
     with folder.writing(storage):
         folder.check_writable(storage, overwrite)

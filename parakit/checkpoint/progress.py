@@ -29,7 +29,7 @@ class Progress:
 
     def _draw(self) -> None:
         if self._bar is None:
-            from tqdm import tqdm
+            from tqdm.auto import tqdm
 
             options = {"unit": "B", "unit_scale": True, "leave": self._leave}
             self._bar = tqdm(desc=self._label, total=self._total, initial=self._done, **options)

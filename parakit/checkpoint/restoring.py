@@ -143,7 +143,7 @@ class Restoration:
 
         def load_state_dict() -> None:
             raw.update(zip(list(raw), restored.values(), strict=True))
-            module.load_state_dict(raw, strict=False)
+            module.load_state_dict(raw)
 
         # The tensors are filled in place, so torch's slow walk is needed only where it does something more.
         if customises_loading(module) or not held <= {

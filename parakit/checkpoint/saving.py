@@ -15,7 +15,8 @@ import torch
 from parakit.checkpoint import folder
 from parakit.checkpoint.background import Background
 from parakit.checkpoint.capture import Capture
-from parakit.checkpoint.data_file import Batches, FileWriter, Piece, pieces_by_slot, windows
+from parakit.checkpoint.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
+from parakit.checkpoint.live import collector_paused
 from parakit.checkpoint.manifest import DataFile, Manifest
 from parakit.checkpoint.memory import stream_of
 from parakit.checkpoint.outline import Merger, Outline
@@ -34,6 +35,7 @@ from parakit.tensors.describe import local_pieces
 _UNTOUCHED = "Nothing was saved, and no earlier checkpoint was harmed."
 
 
+@collector_paused()
 def save(
     path: PathLike,
     state: Any,
@@ -58,6 +60,7 @@ def save(
     Save(path, state, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).run()
 
 
+@collector_paused()
 def save_async(
     path: PathLike,
     state: Any,
@@ -158,9 +161,9 @@ class Save:
         held |= {name: dict(local_pieces(tensor)) for name, tensor in capture.own.tensors.items()}
         self._slots = pieces_by_slot(self._save_plan, rank, own_pieces)
         views = [[_view(held[p.name], p.box) for p in pieces if p.nbytes] for pieces in self._slots.values()]
-        self._streams: list[Callable[[], Batches]]
+        self._streams: list[Stream]
         if stage:
-            self._streams = [partial(windows, data) for data in Background.stage(views)]
+            self._streams = [partial(batched, [data]) for data in Background.stage(views)]
         else:
             self._streams = [partial(stream_of, tensors) for tensors in views]
         del self._capture  # A background save must not keep the live tensors alive.

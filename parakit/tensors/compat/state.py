@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import distributed_c10d
@@ -38,6 +39,11 @@ def customises_loading(module: nn.Module) -> bool:
         or type(child)._load_from_state_dict is not nn.Module._load_from_state_dict
         for child in module.modules()
     )
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether this is a subclass that wraps other tensors, or otherwise computes its values."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def default_store() -> dist.Store:

@@ -1,0 +1,90 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import parakit as pk
+from tests.checkpoint.helpers import data_files, edit_manifest, flip, raises
+
+
+def state_at(step):
+    return {"weight": torch.full((4,), float(step)), "step": step}
+
+
+def manager_with(root, steps, keep):
+    manager = pk.CheckpointManager(root, keep=keep)
+    for step in steps:
+        manager.save(step, state_at(step), fsync=False)
+    return manager
+
+
+def test_it_keeps_the_newest_and_resumes_from_the_latest(tmp_path):
+    manager = manager_with(tmp_path / "run", [], 2)
+    assert (manager.load(state_at(0)), manager.latest_step()) == (None, None)
+    for step in (9, 10, 10**9):
+        manager.save_async(step, state_at(step), fsync=False)
+    state = state_at(0)
+    assert (manager.load(state), state["step"], manager.steps()) == (10**9, 10**9, [10, 10**9])
+    assert (manager.load(state, step=10), state["step"]) == (10, 10)
+    with raises(r"no step 9. Its steps are: \[10, "):
+        manager.load(state, step=9)
+    with raises("overwrite=True"):
+        manager.save(10, state)
+    manager.save(5, state_at(5), fsync=False)
+    assert manager.steps() == [5, 10, 10**9]
+
+
+def test_a_damaged_step_falls_back_and_never_pushes_a_good_one_out(tmp_path):
+    manager = manager_with(tmp_path, [1, 5, 6], 3)
+    flip(data_files(manager.path_of(6))[0], -1)
+    flip(Path(manager.path_of(5), "parakit.json"), 90)
+    manager, state = pk.CheckpointManager(tmp_path, keep=2), state_at(0)
+    with pytest.warns(UserWarning, match="Step [56] is damaged") as warned:
+        assert manager.load(state) == 1
+    assert len(warned) == 2
+    assert state["weight"].tolist() == [1] * 4
+    manager.save(2, state_at(2), fsync=False)
+    assert manager.steps() == [1, 2, 5, 6]
+    manager.save(5, state_at(5), fsync=False)
+    assert manager.steps() == [2, 5, 6]
+
+
+def test_only_damage_falls_back(tmp_path):
+    manager = manager_with(tmp_path, [1], None)
+    manager.save(2, {"weight": torch.zeros(5), "step": 2}, fsync=False)
+    with raises("does not fit"):
+        manager.load(state_at(0))
+    edit_manifest(manager.path_of(2), lambda content: None, version=2)
+    with raises("Upgrade"):
+        manager.load(state_at(0))
+    for step in (1, 2):
+        os.truncate(Path(manager.path_of(step), "parakit.json"), 10)
+    with pytest.warns(UserWarning, match="Step 2"), raises("Every checkpoint .* is damaged"):
+        manager.load(state_at(0))
+
+
+def test_nothing_is_deleted_until_the_next_commit_and_then_only_ours(tmp_path):
+    manager = manager_with(tmp_path, [1, 2, 3, 9], None)
+    Path(manager.path_of(9), "parakit.json").unlink()
+    Path(manager.path_of(1), "notes.txt").write_text("mine")
+    stray = Path(manager.path_of(3), f"rank00000-{'a' * 16}.safetensors")
+    stray.touch()
+    (tmp_path / "logs").mkdir()
+    before = set(tmp_path.rglob("*"))
+    manager = pk.CheckpointManager(tmp_path, keep=2)
+    assert manager.load(state_at(0)) == 3
+    with raises("pickle"):
+        manager.save(4, {"bad": object()})
+    assert set(tmp_path.rglob("*")) == before
+    manager.save(4, state_at(4), fsync=False)
+    assert sorted(os.listdir(tmp_path)) == ["logs", "step-00000001", "step-00000003", "step-00000004"]
+    assert os.listdir(manager.path_of(1)) == ["notes.txt"]
+    assert not stray.exists()
+
+
+def test_bad_arguments_are_explained(tmp_path):
+    with raises("keep must be at least 1"):
+        pk.CheckpointManager(tmp_path, keep=0)
+    with raises(r"Call save\(step, state\)"):
+        pk.CheckpointManager(tmp_path).save({"a": 1}, 3)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SIDES = ("first", "second")
-_SLAB_ELEMENTS = 2 << 20
+_SLAB_ELEMENTS = 1 << 20
 _MOST_LINES = 20
 
 

@@ -69,7 +69,7 @@ class Contents:
         """The raw elements of a box, in one piece."""
         origin = self._origins.get(name, name)
         if origin in self._held:
-            return np.array(self._held[origin][0][(*box.slices, ...)], order="C")
+            return np.array(self._held[origin][0][box.slices], order="C")
         return self.checkpoint.read_raw(origin, box=box)
 
     def check_what_was_read(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args
@@ -103,17 +104,21 @@ def convert(
     )
 
     if format == "parakit":
-        options = {"overwrite": overwrite, "fsync": fsync, "progress": progress}
         write_checkpoint(
-            storage, export.specs, export.tree, export.read, before_commit=export.finish_reading, **options
-        )  # type: ignore[arg-type]
+            storage,
+            export.specs,
+            export.tree,
+            export.read,
+            overwrite=overwrite,
+            fsync=fsync,
+            progress=progress,
+            before_commit=export.finish_reading,
+        )
         return open_checkpoint(storage.location)
     try:
-        folder, name = (storage, "") if format in ("dcp", "huggingface") else split(storage)
-        owned = {"dcp": dcp.OWN_FILES.fullmatch, "huggingface": hub_export.HUB_WEIGHTS.fullmatch}
-        place = Destination(folder, owned.get(format, name.__eq__), fsync=fsync)
-        place.check(checkpoint, overwrite=overwrite, is_folder=not name)
         with Progress("Writing", export.nbytes, progress) as export.progress:
+            place, name = _destination(storage, format, fsync)
+            place.check(checkpoint, overwrite=overwrite, is_folder=not name)
             if format == "torch":
                 torch_export.write_torch_file(export, place, name)
             elif format == "dcp":
@@ -121,11 +126,23 @@ def convert(
             elif format == "safetensors":
                 hub_export.write_safetensors_file(export, place, name)
             else:
-                companions = hub_export.companion_files(config, checkpoint.storage, place, wanted_dtype)
+                companions = hub_export.companion_files(
+                    config, checkpoint, place, wanted_dtype, overwrite=overwrite
+                )
                 hub_export.write_hub_folder(export, place, companions, max_file_bytes)
     except OSError as error:
         raise CheckpointError(f"Cannot write {storage.location}: {error.strerror or error}.") from error
     return open_checkpoint(storage.location)
+
+
+def _destination(storage: Storage, format: Format, fsync: bool) -> tuple[Destination, str]:
+    """The folder to write into, and the name of the file if the format is a single one."""
+    if format in ("dcp", "huggingface"):
+        return Destination(
+            storage, dcp.OWN_FILES if format == "dcp" else hub_export.HUB_WEIGHTS, fsync=fsync
+        ), ""
+    folder, name = split(storage)
+    return Destination(folder, re.compile(re.escape(name)), fsync=fsync), name
 
 
 def _format_of(storage: Storage, format: Format | None, layout: Target, config: Any) -> Format:
@@ -210,7 +227,7 @@ def _laid_out(specs: ModelSpecs, layout: Target, checkpoint: Checkpoint) -> Mode
     whole = Layout(next(iter(plan.target.values())).layout.mesh) if plan.target else None
     laid_out = ModelSpecs(ties=specs.ties)
     for name, spec in specs.items():
-        wanted = plan.target.get(name) or plan.target.get(specs.ties.get(name, name))
+        wanted = plan.target.get(specs.ties.get(name, name))
         laid_out[name] = TensorSpec(spec.shape, spec.dtype, wanted.layout if wanted else whole or spec.layout)
     return laid_out
 

@@ -10,6 +10,7 @@ from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.folder import MANIFEST, is_ours
 from parakit.checkpoint.foreign import dcp
 from parakit.checkpoint.foreign.archive import LEGACY_MAGIC
+from parakit.checkpoint.foreign.dcp_uncoordinated import RANK_METADATA, UncoordinatedDcpCheckpoint
 from parakit.checkpoint.foreign.diagnosis import PEEK_BYTES, describe_folder, is_lfs_pointer, unknown_file
 from parakit.checkpoint.foreign.paths import require_inside, split
 from parakit.checkpoint.foreign.safetensors import SHARD_NAME, SafetensorsCheckpoint
@@ -17,7 +18,7 @@ from parakit.checkpoint.foreign.torch_save import TorchSaveCheckpoint
 from parakit.checkpoint.foreign.zips import MAGIC
 from parakit.checkpoint.limits import MAX_HEADER_BYTES, is_too_deep
 from parakit.checkpoint.native import NativeCheckpoint
-from parakit.checkpoint.storage import Entry, PathLike, Storage, reading, storage_for
+from parakit.checkpoint.storage import DamageError, Entry, PathLike, Storage, reading, storage_for
 from parakit.errors import CheckpointError
 
 # In the order in which transformers looks for them.
@@ -77,30 +78,30 @@ def _open_folder(storage: Storage, entries: dict[str, Entry]) -> Checkpoint:
         return NativeCheckpoint(storage)
     if any(map(is_ours, files)):
         raise _unfinished(storage, f"parakit's data files, but no {MANIFEST}")
-    if f"{dcp.METADATA}.tmp" in files:
-        raise _unfinished(storage, f"DCP's {dcp.METADATA}.tmp, which a save renames as its last step")
+    return (
+        _open_dcp(storage, files, entries)
+        or _open_weights(storage, files)
+        or describe_folder(storage, entries)
+    )
+
+
+def _open_dcp(storage: Storage, files: list[str], entries: dict[str, Entry]) -> Checkpoint | None:
+    data_files = [name for name in files if name.endswith(dcp.SUFFIX)]
+    if temporary := next((name for name in files if name.endswith(f"{dcp.METADATA}.tmp")), None):
+        raise _unfinished(storage, f"DCP's {temporary}, which a save renames as its last step")
+    # Git may keep a small .metadata as it is, and only the large files as pointers.
+    for name in (dcp.METADATA, *data_files):
+        if name in files and entries[name].size < PEEK_BYTES and is_lfs_pointer(head := _head(storage, name)):
+            raise unknown_file(storage.path_of(name), head)
     if dcp.METADATA in files:
-        if (head := _head(storage, dcp.METADATA))[:1] != b"\x80":
-            raise unknown_file(storage.path_of(dcp.METADATA), head)
-        # Git keeps a small .metadata as it is, and the large files as pointers.
-        for name in files:
-            if (
-                name.endswith(dcp.SUFFIX)
-                and entries[name].size < PEEK_BYTES
-                and is_lfs_pointer(head := _head(storage, name))
-            ):
-                raise unknown_file(storage.path_of(name), head)
         return dcp.DcpCheckpoint(storage, is_megatron=dcp.MEGATRON_VALUES in files)
-    if any(re.fullmatch(r"__\d+\.metadata", name) for name in files):
-        raise CheckpointError(
-            f"{storage.location} was saved by DCP with use_collectives=False: each rank has metadata of its "
-            "own, and nothing says whether all of them finished. Load it with torch on as many ranks, and "
-            "save it again."
-        )
-    if any(name.endswith(dcp.SUFFIX) for name in files):
+    if any(map(RANK_METADATA.fullmatch, files)):
+        ranks = (dcp.rank_of(name) for name in files if dcp.OWN_FILES.fullmatch(name))
+        return UncoordinatedDcpCheckpoint(storage, max(ranks) + 1)
+    if data_files:
         hint = " If it was copied, copy the hidden file too."
         raise _unfinished(storage, f"DCP's {dcp.SUFFIX} files, but no {dcp.METADATA}", hint)
-    return _open_weights(storage, files) or describe_folder(storage, entries)
+    return None
 
 
 def _open_weights(storage: Storage, files: list[str]) -> Checkpoint | None:
@@ -143,7 +144,7 @@ def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Checkpoint:
     checkpoint = _open_files(storage, sorted(set(weight_map.values())), as_folder=True)
     for tensor, file in weight_map.items():
         if tensor not in checkpoint.tensors:
-            raise CheckpointError(
+            raise DamageError(
                 f"{path} says that {tensor!r} is in {file}, but it is not. The files are from different "
                 "saves."
             )
@@ -151,7 +152,7 @@ def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Checkpoint:
 
 
 def _open_files(storage: Storage, files: list[str], *, as_folder: bool) -> Checkpoint:
-    kinds = set()
+    kinds: set[type[SafetensorsCheckpoint | TorchSaveCheckpoint]] = set()
     for name in files:
         head = _head(storage, name)
         if head.startswith(MAGIC) or LEGACY_MAGIC in head[:24]:
@@ -174,8 +175,8 @@ def _head(storage: Storage, name: str) -> bytes:
         return reader.read(0, min(reader.size(), PEEK_BYTES))
 
 
-def _unfinished(storage: Storage, found: str, hint: str = "") -> CheckpointError:
-    return CheckpointError(
+def _unfinished(storage: Storage, found: str, hint: str = "") -> DamageError:
+    return DamageError(
         f"{storage.location} is an unfinished checkpoint: it has {found}. If a save or a download is under "
         f"way, wait for it; if it died, use an earlier checkpoint.{hint}"
     )

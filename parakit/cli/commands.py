@@ -76,7 +76,7 @@ def inspect(path: Checkpoint, as_json: Json = False) -> None:
 
 @app.command()
 def verify(path: Checkpoint, as_json: Json = False, progress: Bar = None) -> int:
-    """Read every byte and check it. Exits with 1 if the checkpoint is damaged."""
+    """Read every byte and check it. Exits with 1 if the checkpoint is damaged or unfinished."""
     report: dict[str, Any]
     try:
         result = pk.open_checkpoint(path).verify(progress=progress)
@@ -149,6 +149,9 @@ def convert(
     config: Annotated[
         str | None, typer.Option(metavar="PATH", help="For huggingface: a config.json, or its folder.")
     ] = None,
+    max_file_bytes: Annotated[
+        int, typer.Option(min=1, help="For huggingface: the most in one file.")
+    ] = 5_000_000_000,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint at the destination.")
     ] = False,
@@ -173,6 +176,7 @@ def convert(
         rename=renamed,
         dtype=dtype,
         config=config,
+        max_file_bytes=max_file_bytes,
         overwrite=overwrite,
         fsync=fsync,
         progress=progress,

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _say("warning", str(message))
+        warnings.showwarning = _show_warning
         try:
             code = typer.main.get_command(app).main(arguments, "parakit", standalone_mode=False)
             sys.stdout.flush()
@@ -53,6 +53,10 @@ def _explain(error: Exception) -> str:
     if isinstance(error, ParakitError | OSError):
         return str(error)
     return f"{type(error).__name__}: {error}. Set PARAKIT_TRACEBACK=1 to see where."
+
+
+def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
+    _say("warning", str(message))
 
 
 def _say(kind: str, message: str) -> str:

@@ -146,6 +146,34 @@ def test_hub_folder_gets_the_model_and_the_config(tmp_path):
     assert len(load_file(tmp_path / "half/model.safetensors")) == 4
     assert json.loads((tmp_path / "half/config.json").read_text())["dtype"] == "float16"
     assert (tmp_path / "half/tokenizer.json").exists()
+    (tmp_path / "half/model.safetensors").unlink()
+    with pytest.raises(pk.CheckpointError, match=r"config\.json exists"):
+        pk.convert(source, tmp_path / "half", format="huggingface", config={})
+    pk.convert(source, tmp_path / "half", format="huggingface")
+    assert len(load_file(tmp_path / "half/model.safetensors")) == 4
+
+
+def test_training_resumes_from_a_cast_and_renamed_copy(tmp_path):
+    state = training_state()
+    pk.convert(saved(tmp_path / "ckpt", state), tmp_path / "out", rename={"model.": "net."}, dtype="float64")
+    model = training_state()["model"].double()
+    optim = pk.load(tmp_path / "out", {"net": model, "optim": torch.optim.Adam(model.parameters())})["optim"]
+    assert_same(
+        optim.state[model[1].bias]["exp_avg"],
+        state["optim"].state[state["model"][1].bias]["exp_avg"].double(),
+    )
+
+
+@pytest.mark.parametrize("format", ["dcp", "torch"])
+def test_large_files_are_no_longer_than_their_content(tmp_path, format):
+    source = saved(tmp_path / "ckpt", {"w": (w := torch.ones(3000, 1000))})
+    convert(
+        source,
+        tmp_path / "out/x",
+        format,
+        **({"layout": pk.Layout(pk.Mesh(dp=3), "dp")} if format == "dcp" else {}),
+    )
+    assert sum(map(len, files_under(tmp_path / "out").values())) < w.nbytes + 9000
 
 
 @pytest.mark.parametrize(
@@ -239,6 +267,8 @@ def test_a_killed_conversion_leaves_the_old_checkpoint(tmp_path):
             subprocess.run([sys.executable, "-c", KILLED, format], cwd=tmp_path).returncode == -signal.SIGKILL
         )
         assert_same(pk.load(tmp_path / format), old)
+        convert(tmp_path / "new", tmp_path / format, format, overwrite=True)
+        assert not list(tmp_path.rglob("*.partial"))
 
 
 MEASURED = """

@@ -45,6 +45,12 @@ def test_paths_as_people_give_them(tmp_path, monkeypatch, format, manifest):
     assert plan.bytes_per_rank().tolist() == [36, 32]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["dcp", "huggingface", "safetensors", "torch"])
+def test_the_explorer_takes_the_path(tmp_path, format):
+    assert pk.explore(write(format, tmp_path / "ckpt")).to_frame()["name"].tolist() == ["a", "b"]
+
+
 def test_hub_cache_of_symlinks(tmp_path):
     folder, snapshot = write("huggingface", tmp_path / "files"), tmp_path / "cache/snapshots/abc"
     snapshot.mkdir(parents=True)

@@ -19,7 +19,9 @@ from parakit.geometry.dtypes import ITEMSIZES
 Path = tuple[Any, ...]
 
 _DEEPEST = 100
-_FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float, str, tuple, bool)}
+_FACTORIES: dict[str, type] = {
+    f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float, str, tuple, bool)
+}
 _FACTORIES |= {"builtins.long": int, "builtins.unicode": str}
 
 

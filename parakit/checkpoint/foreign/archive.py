@@ -101,6 +101,10 @@ class Archive:
         starts = [self._start + record.header for record in found if record]
         return [(start, start + LOCAL_HEADER_BYTES) for start in starts]
 
+    def used_sums(self) -> list[int]:
+        """The CRCs of the storages that have been asked for."""
+        return [span.crc for span in self._spans.values()]
+
     def _span(self, key: str) -> Span:
         if key not in self._spans:
             if self._zip is None:

@@ -15,7 +15,7 @@ from parakit.checkpoint.fetching import Place, raw_array
 from parakit.checkpoint.foreign.allow_list import Builder, Path
 from parakit.checkpoint.foreign.archive import Archive, view_of
 from parakit.checkpoint.foreign.crc import CrcReader
-from parakit.checkpoint.foreign.dcp_metadata import Extent, nest, parse_metadata
+from parakit.checkpoint.foreign.dcp_metadata import Extent, Metadata, nest, parse_metadata
 from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint, Located, Piece, locate_view
 from parakit.checkpoint.foreign.safetensors import saved_offsets
 from parakit.checkpoint.foreign.strided import Strided
@@ -31,8 +31,8 @@ from parakit.geometry.dtypes import ITEMSIZES
 METADATA = ".metadata"
 MEGATRON_VALUES = "common.pt"
 SUFFIX = ".distcp"
-OWN_FILES = re.compile(r"\.metadata(\.tmp)?|__\d+_\d+\.distcp")
-_RANK = re.compile(r"__(\d{1,6})_")
+OWN_FILES = re.compile(r"(__\d+)?\.metadata(\.tmp)?|__\d+_\d+\.distcp")
+_RANK = re.compile(r"__(\d{1,6})[_.]")
 _MOST_METADATA_BYTES = 4 * MAX_MANIFEST_BYTES
 
 
@@ -45,24 +45,31 @@ class DcpCheckpoint(ForeignCheckpoint):
         super().__init__(storage)
         self._is_megatron = is_megatron
         self._headers: dict[tuple[str, int], tuple[Header, dict[str, tuple[int, ...]]]] = {}
-        with self._opened(METADATA) as reader:
-            if (size := reader.size()) > _MOST_METADATA_BYTES:
-                raise ValueError(f"it has {size:,} bytes, and the limit is {_MOST_METADATA_BYTES:,}")
-            data = reader.read(0, size)
-            self.identity = xxh3_64_hexdigest(data)
-            entries, self._paths = parse_metadata(data)
+        entries, self._paths = self._metadata()
+        with self._parsing(METADATA):
             self._names = list(entries)
             self._values = {name: entry for name, entry in entries.items() if isinstance(entry, Extent)}
             tensors = {name: entry for name, entry in entries.items() if not isinstance(entry, Extent)}
             files = {extent.file for entry in tensors.values() for extent in entry.chunks.values()}
             files |= {extent.file for extent in self._values.values()}
-            ranks = {file: int(match[1]) if (match := _RANK.match(file)) else 0 for file in files}
+            ranks = {file: rank_of(file) for file in files}
             world_size = max(ranks.values(), default=0) + 1
             for name, (dtype, shape, chunks) in tensors.items():
                 pieces = [
                     Piece(*box, ranks[extent.file], extent.file, extent) for box, extent in chunks.items()
                 ]
                 self._add(name, dtype, shape, pieces, world_size)
+
+    def _metadata(self) -> Metadata:
+        return self._read_metadata(METADATA)
+
+    def _read_metadata(self, file: str) -> Metadata:
+        with self._opened(file) as reader:
+            data = reader.read_all(_MOST_METADATA_BYTES)
+            if data is None:
+                raise ValueError(f"it is larger than the limit of {_MOST_METADATA_BYTES:,} bytes")
+            self.identity = xxh3_64_hexdigest(self.identity.encode() + data)
+            return parse_metadata(data)
 
     @cached_property
     def tree(self) -> dict[Any, Any]:
@@ -129,14 +136,20 @@ class DcpCheckpoint(ForeignCheckpoint):
                 reader.expect([span for _, extent in items for span in end_ranges(*extent[1:])])
                 for name, extent in items:
                     with self._parsing(file, name):
-                        values[name] = _read_value(reader, name, Archive(reader, extent.start, extent.length))
+                        values[name] = read_value(reader, name, Archive(reader, extent.start, extent.length))
         return values
 
     def _megatron_values(self) -> dict[Any, Any]:
         if not self._is_megatron:
             return {}
         with self._opened(MEGATRON_VALUES) as reader:
-            return dict(_read_value(reader, "common state", Archive(reader, 0, reader.size())))
+            return dict(read_value(reader, "common state", Archive(reader, 0, reader.size())))
+
+
+def rank_of(file: str) -> int:
+    """The rank that wrote a file, as far as its name tells."""
+    match = _RANK.match(file)
+    return int(match[1]) if match else 0
 
 
 def _check_chunk(dtype: str, shape: tuple[int, ...], listed_dtype: str, piece: Piece) -> None:
@@ -148,7 +161,7 @@ def _check_chunk(dtype: str, shape: tuple[int, ...], listed_dtype: str, piece: P
         )
 
 
-def _read_value(reader: CrcReader, name: str, archive: Archive) -> Any:
+def read_value(reader: CrcReader, name: str, archive: Archive) -> Any:
     """A plain value. DCP pickles some tensors inside those, such as the ones in a tuple."""
 
     def tensor(value: Inert, path: Path) -> Any:

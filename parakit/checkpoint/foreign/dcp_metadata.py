@@ -100,7 +100,7 @@ def _is_path(name: Any, path: Any) -> bool:
 
 def nest(leaves: dict[str, Any], paths: dict[str, Path]) -> dict[Any, Any]:
     """The state as it was before DCP flattened it. A step of a path is a key, or an index into a list."""
-    root = TextKeyed()
+    root: Any = TextKeyed()
     for name, leaf in leaves.items():
         *steps, last = paths.get(name, (name,))
         node = root
@@ -117,7 +117,7 @@ def nest(leaves: dict[str, Any], paths: dict[str, Path]) -> dict[Any, Any]:
 def _with_lists(node: Any, longest: int) -> Any:
     if not isinstance(node, TextKeyed):
         return node
-    children = {key: _with_lists(child, longest) for key, child in node.items()}
+    children: dict[Any, Any] = {key: _with_lists(child, longest) for key, child in node.items()}
     if children and all(type(key) is int and 0 <= key < longest for key in children):
         # Flattening leaves no trace of an empty dict.
         return [children.get(index, {}) for index in range(max(children) + 1)]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+
+from xxhash import xxh32_hexdigest
 
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.folder import is_ours
@@ -18,15 +20,16 @@ _PARTS_OF_FOLDERS = re.compile(r".*\.(distcp|metadata|index\.json)|parakit\.json
 
 
 class Destination:
-    """A folder, of which the files that `owns` accepts are about to be replaced."""
+    """A folder, of which the files that match `owned` are about to be replaced."""
 
-    def __init__(self, storage: Storage, owns: Callable[[str], object], *, fsync: bool) -> None:
+    def __init__(self, storage: Storage, owned: re.Pattern[str], *, fsync: bool) -> None:
         self.storage, self._fsync = storage, fsync
+        self._partial_prefix = f".{xxh32_hexdigest(os.fsencode(owned.pattern))}-"
         try:
             self.entries = storage.entries()
         except NotADirectoryError:
             raise CheckpointError(f"Cannot write into {storage.location}: a file is in the way.") from None
-        self.old = sorted(filter(owns, self.entries))
+        self.old = sorted(filter(owned.fullmatch, self.entries))
         self._written: list[str] = []
 
     def check(self, source: Checkpoint, *, overwrite: bool, is_folder: bool) -> None:
@@ -54,9 +57,11 @@ class Destination:
 
     @contextmanager
     def file(self, name: str, size: int) -> Iterator[Writer]:
-        """A file of about `size` bytes that gets its name only once it is complete."""
+        """A file of at least `size` bytes that gets its name only once it is complete."""
         self.storage.make_folder(fsync=self._fsync)
-        partial = name if self.storage.is_object_store else f".{secrets.token_hex(6)}.partial"
+        partial = (
+            name if self.storage.is_object_store else f"{self._partial_prefix}{secrets.token_hex(6)}.partial"
+        )
         try:
             with self.storage.create(partial, size=size, fsync=self._fsync) as writer:
                 yield writer
@@ -82,6 +87,8 @@ class Destination:
             raise
 
     def remove_old(self) -> None:
+        """Comes after the commit. It also clears what a killed export to the same place has left."""
+        self._remove([name for name in self.entries if name.startswith(self._partial_prefix)])
         for name in self.old:
             if name not in self._written:
                 self.storage.remove(name)

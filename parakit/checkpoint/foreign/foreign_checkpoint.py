@@ -93,8 +93,11 @@ class ForeignCheckpoint(Checkpoint):
                 new = {key: piece for key, piece in pieces.items() if key not in self._located}
                 self._announce(reader, list(new.values()))
                 for key, piece in new.items():
-                    with self._parsing(file, key[0]):
+                    try:
                         self._located[key] = self._find(reader, key[0], piece)
+                    except Exception:
+                        with self._parsing(file, key[0]):
+                            raise
 
     def verify(self, *, progress: bool | None = None) -> Verification:
         for reader in self._readers.values():

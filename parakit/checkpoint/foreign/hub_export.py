@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.foreign.destination import Destination
 from parakit.checkpoint.foreign.export import Export
 from parakit.checkpoint.foreign.paths import split
@@ -32,6 +33,7 @@ _COMPANIONS = re.compile(
 def write_safetensors_file(export: Export, destination: Destination, name: str) -> None:
     """Tied tensors are written under each name, so that a strict `load_state_dict` finds them all."""
     _write_file(export, destination, name, _tensors_of(export), {}, is_last=True)
+    destination.remove_old()
 
 
 def write_hub_folder(
@@ -78,11 +80,12 @@ def write_hub_folder(
 
 
 def companion_files(
-    config: Any, source: Storage, destination: Destination, dtype: str | None
+    config: Any, source: Checkpoint, destination: Destination, dtype: str | None, *, overwrite: bool
 ) -> dict[str, bytes]:
-    """The config, tokenizer and the like: without `config`, the destination's or else the source's."""
+    """The config, tokenizer and the like. Those that the destination has stay, unless it is overwritten."""
+    present = _read_companions(destination.storage)
     if config is None:
-        files = _read_companions(source) | _read_companions(destination.storage)
+        files = _read_companions(source.storage) if source.format == "huggingface" else {}
     elif isinstance(config, str | os.PathLike):
         files = _config_at(storage_for(config))
     elif isinstance(config, Mapping):
@@ -93,6 +96,12 @@ def companion_files(
         raise CheckpointError(
             f"config takes a model's config, a dict or a path, not a {type(config).__name__}."
         )
+    if config is not None and not overwrite and present.get(CONFIG, files[CONFIG]) != files[CONFIG]:
+        path = destination.storage.path_of(CONFIG)
+        raise CheckpointError(
+            f"{path} exists. Pass overwrite=True to replace it, or give no config to keep it."
+        )
+    files = present | files if overwrite else files | present
     if CONFIG in files:
         parsed = _parse_config(files[CONFIG])
         if dtype:  # from_pretrained would cast back to the dtype that the config names
@@ -118,7 +127,7 @@ def _read_companions(storage: Storage) -> dict[str, bytes]:
         for name, entry in storage.entries().items()
         if _COMPANIONS.fullmatch(name) and not entry.is_folder
     ]
-    return {name: _read(storage, name) for name in names} if CONFIG in names else {}
+    return {name: _read(storage, name) for name in names}
 
 
 def _read(storage: Storage, name: str) -> bytes:

@@ -13,7 +13,7 @@ from parakit.checkpoint.foreign.crc import CrcReader
 from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint, Located, Piece
 from parakit.checkpoint.header import MARKER_KEY, SHARDING_KEY, Header, read_header
 from parakit.checkpoint.limits import is_too_deep
-from parakit.checkpoint.storage import Storage
+from parakit.checkpoint.storage import DamageError, Storage
 from parakit.errors import CheckpointError
 
 TIES_KEY = "tied_weights"
@@ -74,7 +74,7 @@ class SafetensorsCheckpoint(ForeignCheckpoint):
                 ends = (map(int.__add__, piece.offsets, piece.sizes) for piece in found)
                 self._add(name, dtypes[name], tuple(map(max, zip(*ends, strict=True))), found, world_size)
             except (ValueError, OverflowError) as error:
-                raise CheckpointError(
+                raise DamageError(
                     f"Cannot read {self.path}: {error}. A file is missing, or is left from another save."
                 ) from None
         for alias, name in ties.items():

@@ -32,6 +32,7 @@ def write_torch_file(export: Export, destination: Destination, name: str) -> Non
     with destination.file(name, export.nbytes) as writer:
         _write_archive(writer, export, export.tree)
         export.finish_reading()
+    destination.remove_old()
 
 
 def write_dcp(export: Export, destination: Destination) -> None:
@@ -57,7 +58,8 @@ def write_dcp(export: Export, destination: Destination) -> None:
             values = {name: leaf for name, (_, leaf) in leaves.items() if rank == 0 and name not in tensors}
             if boxes or values:
                 file = _DataFile(f"__{rank}_{token}{SUFFIX}", export)
-                with destination.file(file.name, export.nbytes) as writer:
+                least = sum(box.numel * specs[name].itemsize for name, box in boxes)
+                with destination.file(file.name, least) as writer:
                     value_places |= {name: file.add(writer, value) for name, value in values.items()}
                     for name, box in boxes:
                         places[name][box] = file.add(writer, Stored(name), box)
@@ -148,7 +150,7 @@ def _write_archive(writer: Writer, export: Export, value: Any, box: Box | None =
 
 def _tensor(key: str, dtype: str, shape: tuple[int, ...]) -> Call:
     strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-    view, count = (0, shape, strides, False, OrderedDict()), math.prod(shape)
+    view, count = (0, shape, strides, False, OrderedDict[str, Any]()), math.prod(shape)
     if dtype in STORAGE_CLASSES:
         storage = Reference(("storage", Global(f"torch.{STORAGE_CLASSES[dtype]}"), key, "cpu", count))
         return Call("torch._utils._rebuild_tensor_v2", (storage, *view))

@@ -73,7 +73,7 @@ class TorchSaveCheckpoint(ForeignCheckpoint):
         return locate_view(reader, name, piece.where, archive.span_of(piece.where), archive.big_endian)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.storage, list(self._archives), self._file is None)
+        return _reopen, (self.storage, list(self._archives), self._file is None), {"format": self.format}
 
 
 def _reopen(storage: Storage, files: list[str], as_folder: bool) -> TorchSaveCheckpoint:

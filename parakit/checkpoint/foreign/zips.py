@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
@@ -19,6 +19,7 @@ LOCAL_HEADER_BYTES = 30
 
 _LOCAL = struct.Struct("<4s5H3L2H")
 _CENTRAL = struct.Struct("<4s6H3L5H2L")
+_WANTED = struct.Struct("<4s6xH4x3L3H8xL")  # of those fields
 _END = struct.Struct("<4s4H2LH")
 _END64 = struct.Struct("<4sQ2H2L4Q")
 _LOCATOR = struct.Struct("<4sLQL")
@@ -29,12 +30,12 @@ _PEEK = 1024
 _ALIGNMENT = 64
 
 
-class Record(NamedTuple):
+@dataclass(slots=True)
+class Record:
     header: int
     size: int
     crc: int
-    method: int
-    packed_size: int
+    is_stored: bool
 
 
 def end_ranges(start: int, size: int) -> list[tuple[int, int]]:
@@ -57,32 +58,25 @@ class ZipReader:
             raise ValueError("its zip directory is cut short") from None
 
     def start_of(self, name: str) -> int:
-        """Where the bytes of an uncompressed record are."""
-        if self._record(name).method != _STORED:
+        """Where the bytes of a record are."""
+        record = self.records.get(name)
+        if record is None:
+            raise ValueError(f"its zip has no record {name!r}")
+        if not record.is_stored:
             raise ValueError(f"its record {name!r} is compressed, which torch.save never does")
-        return self._start_of(name)
+        header = self._fetch(record.header, _LOCAL.size)
+        start = record.header + _LOCAL.size + sum(_LOCAL.unpack(header)[-2:])
+        if not header.startswith(MAGIC) or start + record.size > self._size:
+            raise ValueError(f"the zip header of its record {name!r} is damaged")
+        return start
 
     def content(self, name: str) -> bytes:
         """The bytes of a record, checked."""
-        record = self._record(name)
-        data = self._fetch(self._start_of(name), record.packed_size)
+        data = self._fetch(self.start_of(name), self.records[name].size)
         # torch writes zero where it was told not to compute the sum.
-        if record.method != _STORED or record.crc not in (0, crc32(data)):
-            raise ValueError(f"its record {name!r} is compressed or fails its CRC")
+        if self.records[name].crc not in (0, crc32(data)):
+            raise ValueError(f"its record {name!r} fails its CRC")
         return data
-
-    def _record(self, name: str) -> Record:
-        if name not in self.records:
-            raise ValueError(f"its zip has no record {name!r}")
-        return self.records[name]
-
-    def _start_of(self, name: str) -> int:
-        record = self.records[name]
-        magic, *_, name_size, extra_size = _LOCAL.unpack(self._fetch(record.header, _LOCAL.size))
-        start = record.header + _LOCAL.size + name_size + extra_size
-        if magic != MAGIC or start + record.packed_size > self._size:
-            raise ValueError(f"the zip header of its record {name!r} is damaged")
-        return start
 
     def _fetch(self, start: int, count: int) -> bytes:
         if start + count > self._size:
@@ -102,22 +96,19 @@ class ZipReader:
             *_, count, size, start = _END64.unpack(self._fetch(position, _END64.size))
         data, position, records = self._fetch(start, size), 0, {}
         for _ in range(count):
-            fields = _CENTRAL.unpack_from(data, position)
-            method, crc, (packed_size, size, name_size, extra_size, comment_size) = (
-                fields[4],
-                fields[7],
-                fields[8:13],
+            magic, method, crc, packed_size, size, name_size, extra_size, comment_size, header = (
+                _WANTED.unpack_from(data, position)
             )
-            header, position = fields[16], position + _CENTRAL.size + name_size
+            position += _CENTRAL.size + name_size
             # Every name is under one folder, whose own name is arbitrary.
-            name = data[position - name_size : position].partition(b"/")[2].decode(errors="replace")
+            name = data[position - name_size : position].partition(b"/")[2].decode("latin1")
             if _UNKNOWN in (size, packed_size, header):
                 size, packed_size, header = _widen(
                     data[position : position + extra_size], size, packed_size, header
                 )
-            if fields[0] != b"PK\x01\x02" or name in records or (method == _STORED and size != packed_size):
+            if magic != b"PK\x01\x02" or name in records:
                 raise ValueError("its zip directory is damaged")
-            records[name] = Record(header, size, crc, method, packed_size)
+            records[name] = Record(header, size, crc, method == _STORED and size == packed_size)
             position += extra_size + comment_size
         return records
 

@@ -220,6 +220,14 @@ def save_with_dcp(root):
             str(root / "hub"), save_distributed=True, enable_consolidation=True
         ),
     )
+    for name in ("torch_save", "safetensors"):
+        own = {
+            "position": (rank := torch.distributed.get_rank()),
+            "own": noise(2, seed=rank),
+            "same": noise(2),
+        }
+        writer = dcp.FileSystemWriter(root / f"alone-{name}", **serialisation(name))
+        dcp.save({"model": weights, "step": 2, **own}, storage_writer=writer, use_collectives=False)
     return whole(model)
 
 
@@ -260,6 +268,15 @@ def test_training_moves_from_dcp_to_another_mesh_and_back(run_ranks, tmp_path):
     assert pk.open_checkpoint(tmp_path / "shards").tensors["0.weight"].layout == pk.Layout(
         pk.Mesh(dim0=3), "dim0"
     )
+    for folder in (tmp_path / "alone-torch_save", tmp_path / "alone-safetensors"):
+        common = {"model": expected, "step": 2, "same": noise(2)}
+        assert_same(pk.load(folder, rename={"own": None, "position": None}), common)
+        assert [pk.open_checkpoint(folder).values[f"position.{rank}"] for rank in range(3)] == [0, 1, 2]
+        with pytest.raises(pk.CheckpointError, match="had different values for 'own'"):
+            pk.load(folder)
+        (folder / "__2.metadata").unlink()
+        with pytest.raises(pk.CheckpointError, match=r"__2\.metadata is missing"):
+            pk.open_checkpoint(folder)
     first, second, _ = sorted((tmp_path / "shards").glob("*.safetensors"))
     with pytest.raises(pk.CheckpointError, match="one file of a sharded checkpoint"):
         pk.open_checkpoint(first)

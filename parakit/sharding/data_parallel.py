@@ -17,8 +17,9 @@ from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.stale import mark_gathered
 from parakit.sharding.usage import Usage
 from parakit.tensors.compat.dtensor import local_tensor
-from parakit.tensors.compat.fsdp import replicate_unit
+from parakit.tensors.compat.fsdp import is_view, replicate_unit
 from parakit.tensors.groups import device_mesh
+from parakit.tensors.nested import apply_to_tensors
 
 _ATTRIBUTE = "_parakit_reduced"
 
@@ -33,6 +34,7 @@ def apply_fsdp(resolved: Resolved) -> None:
     members = _members(resolved)
     # Parents first, with the parameters looked up afresh: in the other order, ties are silently lost.
     for unit in resolved.units:
+        unit.register_forward_hook(_without_views)
         others = set(unit.parameters()) - {placed.current() for placed in members[unit]}
         (fully_shard if plan.fully_shard else replicate_unit)(unit, ignored_params=others, **options)
     # FSDP keeps the root gathered from its forward to its backward. If no backward comes, those copies
@@ -133,6 +135,20 @@ def _attach(reducers: list[Reducer], gathered: list[Placed], unit: nn.Module, *_
 @torch.compiler.disable
 def _reshard(model: Any, *_: object) -> None:
     model.reshard()
+
+
+@torch.compiler.disable
+def _without_views(_: nn.Module, __: object, output: Any) -> Any:
+    """FSDP hooks a unit's output, and a view silently loses that hook when it is changed in place."""
+    copies: dict[Tensor, Tensor] = {}
+
+    def copy_view(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and is_view(tensor) and tensor not in copies:
+            copies[tensor] = tensor.clone()
+        return copies.get(tensor, tensor)
+
+    copied = apply_to_tensors(copy_view, output)
+    return copied if copies else output
 
 
 def _reshard_unless_training(model: nn.Module, *_: object) -> None:

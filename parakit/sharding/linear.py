@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from parakit.errors import ShardingError
@@ -29,7 +30,7 @@ class SplitLinear:
     """
 
     name: str
-    module: nn.Module
+    module: Any  # An nn.Linear or a Conv1D.
     style: Colwise | Rowwise
     axis: Axis
     own_rows: bool
@@ -70,7 +71,8 @@ class SplitLinear:
 
     def _colwise(self, x: Tensor) -> Tensor:
         pair = self.pair
-        weight, bias = self._piece(self.module.weight), self._piece(self.module.bias)
+        weight = self._piece(self.module.weight)
+        bias = None if self.module.bias is None else self._piece(self.module.bias)
         spread, rows = self._spread(x) if pair is None else pair.spread(self, x, self._spread)
         y = F.linear(spread, weight.T if self._is_transposed else weight, bias)
         if pair is not None:
@@ -112,8 +114,8 @@ class SplitLinear:
         by_receiver = torch.cat([y[..., run] for run in runs if run.start < run.stop] or [y], -1)
         return self.axis.exchange(by_receiver, -1, sent, -1, received)
 
-    def _piece(self, param: Tensor | None) -> Tensor | None:
-        return None if param is None else working_piece(param, self.grad_scale, self.dtype)
+    def _piece(self, param: Tensor) -> Tensor:
+        return working_piece(param, self.grad_scale, self.dtype)
 
     def _check_width(self, x: Tensor, width: int) -> None:
         if x.shape[-1:] != (width,):

@@ -50,7 +50,7 @@ def branch_off(stream: int) -> list[Tensor]:
     """Moves to a side stream that the present states and `stream` decide. Returns those states."""
     states = get_states()
     for generator, state in zip(generators(), states, strict=True):
-        generator.manual_seed(xxhash.xxh3_64_intdigest(state.numpy(), seed=stream))
+        generator.manual_seed(xxhash.xxh3_64_intdigest(state.numpy().data, seed=stream))
     return states
 
 

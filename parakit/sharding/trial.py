@@ -98,7 +98,7 @@ class Trial:
         return first.is_random, not _all_close(*shared)
 
     def _run(self, settings: Settings, stream: int | None = None) -> Record:
-        record, side_start = Record(), []
+        record, side_start = Record(), list[Tensor]()
 
         def stand_in(layer: SplitLinear, x: Tensor) -> Tensor:
             if len(record.calls) == len(self._noise):

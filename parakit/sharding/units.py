@@ -55,7 +55,7 @@ def find_units(
     """
     if not isinstance(model, nn.Module):
         raise ShardingError(f"find_units needs a torch.nn.Module, not a {type(model).__name__}.")
-    skipped, inside = set(), set(model.modules())
+    skipped, inside = set[nn.Module](), set(model.modules())
     for module in ignored_modules:
         if not isinstance(module, nn.Module) or module not in inside:
             what = repr(module) if isinstance(module, str) else f"a {type(module).__name__}"

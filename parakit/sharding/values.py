@@ -124,7 +124,9 @@ def _digest(tensor: Tensor) -> int | str | None:
         return "meta"
     if tensor.layout != torch.strided:
         return "sparse"
-    return xxhash.xxh3_64_intdigest(_bytes(tensor.detach().contiguous()).numpy()) if tensor.is_cpu else None
+    return (
+        xxhash.xxh3_64_intdigest(_bytes(tensor.detach().contiguous()).numpy().data) if tensor.is_cpu else None
+    )
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -186,6 +186,16 @@ def test_shared_parameters_train_as_one(run_ranks):
     run_ranks(2, cases)
 
 
+def test_changing_a_units_output_in_place(run_ranks):
+    def build():
+        return nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4), nn.ReLU(inplace=True))
+
+    def case():  # On 3-D inputs, a Linear returns a view.
+        train(build, pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp", units=nn.Linear), features(2, 3, 4))
+
+    run_ranks(2, case)
+
+
 def test_parameters_stay_current_between_passes(run_ranks):
     def case():
         twins = Twins(Decoder, pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp", units={Block}), tokens)

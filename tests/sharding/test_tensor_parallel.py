@@ -324,6 +324,36 @@ def test_a_mesh_on_some_of_the_ranks(run_ranks):
     run_ranks(4, case)
 
 
+def test_compiled(run_ranks):
+    def case():
+        plan = pk.ShardingPlan(pk.Mesh(tp=2), HEADS)
+        twins = Twins(partial(Attention, norm=True), plan, features(2, 3, 16))
+        compiled = {twins.model: torch.compile(twins.model, backend="aot_eager"), twins.oracle: twins.oracle}
+        with no_fallback():
+            twins.train(3, call=lambda model, x: compiled[model](x))
+
+    run_ranks(2, case)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu():
+    def case():
+        plan = pk.ShardingPlan(pk.Mesh(dp=1, tp=dist.get_world_size()), STYLES, fully_shard="dp")
+        torch.manual_seed(0)
+        plain, x = MLP().cuda(), torch.randn(3, 17).cuda()
+        model = pk.shard(copy.deepcopy(plain).cpu(), plan)
+        for each_model in (plain, model):
+            each_model(x).square().sum().backward()
+        expected = nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        torch.testing.assert_close(pk.clip_grad_norm_(model.parameters(), 1.0), expected)
+        pk.ShardedOptimizer(model.named_parameters(), torch.optim.AdamW, fused=True).step()
+        torch.optim.AdamW(plain.parameters()).step()
+        torch.testing.assert_close(model(x), plain(x), rtol=1e-4, atol=1e-4)
+
+    with pk.Cluster(min(2, torch.cuda.device_count()), device="cuda") as cluster:
+        cluster.run(case)
+
+
 def test_autocast_and_conversion(run_ranks):
     def case():
         twins = Twins(

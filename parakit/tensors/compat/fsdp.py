@@ -30,6 +30,11 @@ def sharded_parameter(unit: Any, gathered: torch.Tensor) -> torch.Tensor:
     return next(m.sharded_param for m in members if getattr(m, "_unsharded_param", None) is gathered)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd takes this tensor for a view of another."""
+    return tensor._base is not None
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs a function at the end of the backward pass that is in progress."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,161 @@
+"""A training step under a parakit plan, beside the same sharding written by hand; and a huge dry run.
+
+python -m benchmarks.training [fsdp] [tp] [2d] [dry-run] [--steps N]
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import parakit as pk
+from tests.ranks import run_ranks
+
+MESHES = {"fsdp": {"dp": 2}, "tp": {"tp": 2}, "2d": {"dp": 2, "tp": 2}}
+COLUMNS, ROWS = ("q", "k", "v", "gate", "up"), ("out", "down")
+STYLES = {f"*.{name}": (pk.Colwise if name in COLUMNS else pk.Rowwise)("tp") for name in COLUMNS + ROWS}
+VOCABULARY, ROWS_A_STEP, LENGTH = 2048, 8, 128
+TARGET, DRY_RUN_TARGET_S = 1.03, 10
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, hidden: int, head_dim: int, key_width: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.q = nn.Linear(width, width, bias=False)
+        self.k, self.v = (nn.Linear(width, key_width, bias=False) for _ in range(2))
+        self.out = nn.Linear(width, width, bias=False)
+        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.attention_norm(x)
+        q, k, v = (f(h).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.out(heads.transpose(1, 2).flatten(2))
+        h = self.mlp_norm(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class Decoder(nn.Module):
+    def __init__(self, vocabulary: int, layers: int, width: int, *block: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        self.layers = nn.Sequential(*(Block(width, *block) for _ in range(layers)))
+        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.norm(self.layers(self.embed(tokens))))
+
+
+def by_hand(model: Decoder, axes: dict[str, int]) -> None:
+    mesh = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
+    for block in model.layers:
+        if "tp" in axes:
+            styles = {
+                name: ColwiseParallel() if name in COLUMNS else RowwiseParallel() for name in COLUMNS + ROWS
+            }
+            parallelize_module(block, mesh["tp"], styles)
+        if "dp" in axes:
+            fully_shard(block, mesh=mesh["dp"])
+    if "dp" in axes:
+        fully_shard(model, mesh=mesh["dp"])
+
+
+def by_plan(model: Decoder, axes: dict[str, int]) -> None:
+    styles, fsdp_axis = STYLES if "tp" in axes else {}, "dp" if "dp" in axes else None
+    pk.shard(model, pk.ShardingPlan(pk.Mesh(axes), styles, fully_shard=fsdp_axis, units={Block}))
+
+
+def trainer(apply: Callable[[Decoder, dict[str, int]], None], axes: dict[str, int]) -> Callable[[], float]:
+    """A function that takes one step and returns its loss."""
+    torch.manual_seed(0)
+    model = Decoder(VOCABULARY, 4, 512, 1408, 64, 512)
+    batch = torch.randint(VOCABULARY, (ROWS_A_STEP, LENGTH + 1))
+    batch = batch.chunk(axes.get("dp", 1))[pk.Mesh(axes).coordinate(dist.get_rank()).get("dp", 0)]
+    apply(model, axes)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step() -> float:
+        loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def time_steps(axes: dict[str, int], steps: int) -> list[list[float]]:
+    """Seconds a step, by hand and by plan. The two take turns, and take turns at going first."""
+    trainers = [trainer(by_hand, axes), trainer(by_plan, axes)]
+    seconds: list[list[float]] = [[], []]
+    for step in range(2 + steps):
+        losses = []
+        for index in (0, 1) if step % 2 else (1, 0):
+            dist.barrier()
+            start = time.perf_counter()
+            losses.append(trainers[index]())
+            dist.barrier()
+            seconds[index].append(time.perf_counter() - start)
+        if abs(losses[0] - losses[1]) > 1e-3:
+            raise RuntimeError(f"The two ways train differently: their losses are {losses}.")
+    return [times[2:] for times in seconds]
+
+
+def report_steps(cases: list[str], steps: int) -> None:
+    print("| A decoder step | By hand | parakit | Ratio | Target | |\n|---|---|---|---|---|---|")
+    for case in cases:
+        mesh = pk.Mesh(MESHES[case])
+        hand, ours = run_ranks(mesh.size, time_steps, mesh.axes, steps, timeout=900)[0]
+        ratio = statistics.median(mine / theirs for theirs, mine in zip(hand, ours, strict=True))
+        print(
+            f"| {mesh} | {statistics.median(hand):.3f} s | {statistics.median(ours):.3f} s | {ratio:.3f}× | "
+            f"≤ {TARGET}× | {'met' if ratio <= TARGET else 'missed'} |",
+            flush=True,
+        )
+
+
+def report_dry_run() -> None:
+    with torch.device("meta"):
+        model = Decoder(128_256, 126, 16_384, 53_248, 128, 1024).bfloat16()
+    plan = pk.ShardingPlan(pk.Mesh(dp=2048, tp=8), STYLES, fully_shard="dp", units={Block})
+    start = time.perf_counter()
+    run = plan.dry_run(model, tokens=8192)
+    tables = [run.to_frame(by) for by in ("rank", "module", "axis")]
+    seconds = time.perf_counter() - start
+    count = sum(param.numel() for param in model.parameters())
+    print("\n| A dry run, with its three tables | parakit | Target | |\n|---|---|---|---|")
+    print(
+        f"| Llama-3-405B shapes ({count / 1e9:.0f}B parameters), {len(tables[0]):,} ranks | {seconds:.2f} s "
+        f"| ≤ {DRY_RUN_TARGET_S} s | {'met' if seconds <= DRY_RUN_TARGET_S else 'missed'} |"
+    )
+
+
+def main() -> None:
+    known = [*MESHES, "dry-run"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=known, metavar="case", help=", ".join(known))
+    parser.add_argument("--steps", type=int, default=14, help="timed steps of each way")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(known):
+        parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    if meshes := [case for case in arguments.cases if case in MESHES]:
+        report_steps(meshes, arguments.steps)
+    if "dry-run" in arguments.cases:
+        report_dry_run()
+
+
+if __name__ == "__main__":
+    main()

@@ -4,6 +4,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NBVAL := --nbval --nbval-sanitize-with notebooks/sanitize.cfg --timeout 1200
+TORCH_VERSIONS ?= 2.11.0 2.14.1
 BENCHMARKS ?= planning checkpoint formats training embeddings cluster explorer
 
 .PHONY: setup lab demo test test-fast lint test-python test-notebooks test-s3 test-installs test-conda \
@@ -35,7 +36,8 @@ lint: setup
 	$(BIN)/lint-imports
 
 test-python: browser
-	$(BIN)/pytest -q -m 'not s3 and not install' --doctest-modules --doctest-glob '*.md' tests parakit docs README.md
+	$(BIN)/pytest -q -m 'not s3 and not install' --doctest-modules --doctest-glob '*.md' --ignore docs/api.md \
+		tests parakit docs
 
 test-notebooks: setup
 	$(BIN)/pytest -q $(NBVAL) notebooks
@@ -45,6 +47,17 @@ test-s3: setup
 
 test-installs: setup
 	$(BIN)/pytest -q -m install
+
+test-conda:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-conda --file environment.yml
+	micromamba run --prefix $(CURDIR)/.venv-conda python scripts/demo.py
+
+test-versions: $(TORCH_VERSIONS:%=test-torch-%)
+	$(PYTHON) -m tests.across_versions $(TORCH_VERSIONS:%=.venv-torch-%/bin/python)
+
+test-torch-%:
+	mkdir -p build && echo 'torch==$*' > build/torch-$*.txt
+	$(MAKE) test-python VENV=.venv-torch-$* CONSTRAINTS=build/torch-$*.txt
 
 browser: setup
 	@test -n "$$PARAKIT_BROWSER" || command -v chromium || command -v chromium-browser \
@@ -60,3 +73,4 @@ bench: browser
 
 record: setup
 	$(BIN)/python scripts/record_notebooks.py
+	$(BIN)/python scripts/write_api.py

@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.distributed.checkpoint import (
@@ -79,9 +80,8 @@ def dcp_seconds(ranks: int) -> float:
 
 
 def main() -> None:
-    print(
-        f"## Planning, {len(SHAPES)} tensors\n\n| Work | parakit | Beside | Ratio | Target |\n|---|---|---|---|---|"
-    )
+    print(f"## Planning, {len(SHAPES)} tensors\n")
+    print("| Work | parakit | Beside | Ratio | Target |\n|---|---|---|---|---|")
     ours, theirs = best_seconds(lambda: save_plan(1024), 5), dcp_seconds(1024)
     verdict = "met" if theirs / ours >= 100 else "missed"
     print(
@@ -89,9 +89,7 @@ def main() -> None:
         f"| ≥ 100×: {verdict} |"
     )
     for listed, form in ((False, "as arrays"), (True, "every read listed")):
-        small, large = (
-            best_seconds(lambda n=n, listed=listed: both_plans(n, listed), 2) for n in (1024, 16384)
-        )
+        small, large = (best_seconds(partial(both_plans, n, listed), 2) for n in (1024, 16384))
         verdict = "met" if large / small <= 20 else "missed"
         print(
             f"| save and load plans, 16,384 → 12,288 ranks, {form} | {large:.3f} s "

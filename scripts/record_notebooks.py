@@ -1,10 +1,12 @@
 """Runs notebooks (all, by default) and stores their outputs, for GitHub to show and nbval to compare."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from traitlets.config import Config
 
 NOTEBOOKS = Path(__file__).resolve().parent.parent / "notebooks"
 METADATA = {
@@ -15,16 +17,18 @@ METADATA = {
 
 def run(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
-    # GitHub refuses some notebooks with stored widget state; each widget also leaves a picture.
-    NotebookClient(
-        notebook,
-        kernel_name="python3",
-        timeout=1200,
-        record_timing=False,
-        store_widget_state=False,
-        coalesce_streams=True,
-        resources={"metadata": {"path": str(path.parent)}},
-    ).execute()
+    with tempfile.TemporaryDirectory() as sockets:
+        # GitHub refuses some notebooks with stored widget state; each widget also leaves a picture.
+        NotebookClient(
+            notebook,
+            config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"}),
+            kernel_name="python3",
+            timeout=1200,
+            record_timing=False,
+            store_widget_state=False,
+            coalesce_streams=True,
+            resources={"metadata": {"path": str(path.parent)}},
+        ).execute()
     notebook.metadata = nbformat.from_dict(METADATA)
     return notebook
 

@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from parakit.checkpoint.memory import host_buffer, region
-from parakit.checkpoint.peers import Outcome, Peers
+from parakit.checkpoint.peers import Outcome, Peers, losing_contact
 from parakit.errors import CheckpointError
 from parakit.tensors.compat.state import default_store
 
@@ -68,7 +68,8 @@ class Background:
 
         def run() -> None:
             try:
-                finish(peers)
+                with losing_contact():
+                    finish(peers)
             except BaseException as error:
                 # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
                 logging.getLogger("parakit").error("A background save failed: %s", error)

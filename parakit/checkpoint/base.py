@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parakit.checkpoint.fetching import Fetch, Place, fetch, raw_array, verify_chunk
+from parakit.checkpoint.fetching import Fetch, Place, fetch, lock_of, raw_array, verify_chunk
 from parakit.checkpoint.nodes import Stored, leaves
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.storage import DamageError, Storage
@@ -125,7 +125,7 @@ class Checkpoint(Source):
         """
         by_file = self.chunks_by_file()
         faults: list[str] = []
-        with Progress("Verifying", self.nbytes, progress) as bar:
+        with Progress("Verifying", self.nbytes, progress) as bar, lock_of(self):
             for file, chunks in by_file.items():
                 faults += dict.fromkeys(self.faults_in(file, chunks, bar))
         if faults:

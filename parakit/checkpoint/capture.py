@@ -75,7 +75,7 @@ class Capture:
         if isinstance(state, Mapping) and type(state) not in values.CONTAINERS and not is_stateful(state):
             state = dict(state)
         is_whole = isinstance(state, Mapping) or is_stateful(state)
-        self.tree = self._node(state, _Where("", ())) if is_whole else None
+        self.tree: Any = self._node(state, _Where("", ())) if is_whole else None
         if not isinstance(self.tree, dict):
             raise CheckpointError(
                 f"The state must be a dict or a module, not a {type(state).__name__}. "
@@ -207,7 +207,7 @@ class Capture:
         return name
 
     def _array(self, array: np.ndarray, where: _Where) -> StoredArray:
-        data = np.require(array, requirements="CW")
+        data = np.require(array, requirements=["C", "W"])
         if not (data.dtype.isnative and data.dtype.kind in "biufc" and data.dtype.name in ITEMSIZES):
             data = data.reshape(-1).view(np.uint8) if data.nbytes else np.empty(0, np.uint8)
         tensor = torch.from_numpy(data.view(data.dtype.name))

@@ -72,7 +72,7 @@ def pieces_by_slot(plan: SavePlan, rank: int, own: Iterable[Piece] = ()) -> dict
 
 def batched(buffers: Iterable[memoryview], position: int = 0) -> Batches:
     """Buffers as batches that end at round places of a file, if the first byte goes to `position`."""
-    batch, room = [], BATCH_BYTES - position % BATCH_BYTES
+    batch, room = list[memoryview](), BATCH_BYTES - position % BATCH_BYTES
     for data in buffers:
         while len(data) >= room:
             yield [*batch, data[:room]]

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from xxhash import xxh3_64_digest
@@ -29,6 +30,7 @@ SUM_BYTES = 8
 _WORTH_READING_IN_PLACE = 32 << 10
 _RAW_DTYPES = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
 _thread = threading.local()
+_LOCKS: WeakKeyDictionary[Checkpoint, threading.RLock] = WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -128,7 +130,13 @@ class Fetching:
 
 def fetch(checkpoint: Checkpoint, fetches: Sequence[Fetch]) -> None:
     """Carries out reads at once."""
-    Fetching(checkpoint, fetches).run(Progress("", 0, False))
+    with lock_of(checkpoint):
+        Fetching(checkpoint, fetches).run(Progress("", 0, False))
+
+
+def lock_of(checkpoint: Checkpoint) -> threading.RLock:
+    """Threads take turns at a checkpoint, or one would close a reader that another is using."""
+    return _LOCKS.setdefault(checkpoint, threading.RLock())
 
 
 def verify_chunk(checkpoint: Checkpoint, name: str, chunk: int, place: Place, progress: Progress) -> None:

@@ -12,7 +12,7 @@ import torch
 from parakit.checkpoint.background import Background
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.demands import Demands, materialise
-from parakit.checkpoint.fetching import Fetch, Fetching
+from parakit.checkpoint.fetching import Fetch, Fetching, lock_of
 from parakit.checkpoint.live import collector_paused, pieces_of
 from parakit.checkpoint.lookup import dotted_prefixes
 from parakit.checkpoint.memory import Sinks
@@ -121,7 +121,7 @@ class _Load:
 
     def read(self) -> None:
         shown = self._progress if current_rank() == 0 else False
-        with Progress("Loading", self._fetching.nbytes, shown) as bar, self._sinks:
+        with Progress("Loading", self._fetching.nbytes, shown) as bar, self._sinks, lock_of(self._checkpoint):
             self._fetching.run(bar)
 
     def apply(self) -> None:
@@ -154,7 +154,8 @@ class _Load:
                 pieces = pieces_of(self._demands.by_name[name].tensor, read.target)
                 sinks = {box.offsets: self._sinks.into(local, dtype) for box, local in pieces}
             fetches.append(Fetch.of(plan, read, sinks[read.target.offsets]))
-        self._fetching = Fetching(self._checkpoint, fetches)
+        with lock_of(self._checkpoint):
+            self._fetching = Fetching(self._checkpoint, fetches)
 
 
 def _all_problems(peers: GroupPeers, job: _Load, reports: list[tuple[Any, list[int]]]) -> list[str]:

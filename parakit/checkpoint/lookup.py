@@ -74,7 +74,7 @@ def dotted_prefixes(name: str) -> Iterator[str]:
 
 def as_list(node: Any) -> list[Any]:
     """A saved list, which a flat format has under the keys "0", "1" and so on."""
-    entries, found = Entries(node), []
+    entries, found = Entries(node), list[Any]()
     while (child := entries.find(len(found))) is not ABSENT:
         found.append(child)
     return found

@@ -83,7 +83,7 @@ class CheckpointManager:
                 reason = str(error).replace(PARTLY_OVERWRITTEN, "").replace(UNCHANGED, "").strip()
                 if candidate == steps[0]:
                     raise DamageError(
-                        f"Every checkpoint in {self._root.location} is damaged. The oldest, step {candidate}: "
+                        f"Every checkpoint in {self._root.location} is damaged. Step {candidate}: "
                         f"{reason}\n{PARTLY_OVERWRITTEN if is_touched else UNCHANGED}"
                     ) from None
                 warnings.warn(

@@ -155,10 +155,18 @@ def _read_layout(entry: _Layout, mesh: Mesh) -> Layout:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    table = msgspec.structs.astuple(tabulate(manifest.specs, manifest.divisions))
+    table = tabulate(manifest.specs, manifest.divisions)
     state = values.encode(manifest.tree)
     content = msgspec.json.encode(
-        _Content(*table, manifest.save_id, manifest.world_size, manifest.files, state)
+        _Content(
+            table.meshes,
+            table.layouts,
+            table.tensors,
+            manifest.save_id,
+            manifest.world_size,
+            manifest.files,
+            state,
+        )
     )
     data = msgspec.json.encode(_Envelope(FORMAT, VERSION, _digest(content), msgspec.Raw(content)))
     if len(data) > limits.MAX_MANIFEST_BYTES:

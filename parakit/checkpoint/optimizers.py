@@ -59,7 +59,7 @@ class OptimizerMatch:
             self.claimed.append(self._path)
             return
         keys, packed = self._keys(names, origins), self._optimizer.state_dict()
-        state, groups, sources = dict(packed["state"]), [], list[int]()
+        state, groups, sources = dict(packed["state"]), list[Any](), list[int]()
         for group, own in zip(self._optimizer.param_groups, packed["param_groups"], strict=True):
             index, held_in = len(groups), set()
             for position, parameter in zip(own["params"], group["params"], strict=True):

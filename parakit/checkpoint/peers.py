@@ -88,7 +88,7 @@ class Peers(ABC):
         return outcome.value
 
     def _failure(self, outcomes: list[tuple[Outcome, list[int]]], consequence: str) -> CheckpointError | None:
-        ranks_by_error = defaultdict(list)
+        ranks_by_error: dict[str, list[int]] = defaultdict(list)
         for outcome, ranks in outcomes:
             if outcome.error is not None:
                 ranks_by_error[outcome.error] += ranks
@@ -132,7 +132,7 @@ class GroupPeers(Peers):
         sizes = self._tally(len(data))
         expected = sizes if self.rank == 0 else [0] * self.world_size
         received = torch.empty(sum(expected), dtype=torch.uint8, device=default_device())
-        with _losing_contact():
+        with losing_contact():
             dist.all_to_all_single(
                 received, _tensor(data), expected, [len(data)] + [0] * (self.world_size - 1)
             )
@@ -141,7 +141,7 @@ class GroupPeers(Peers):
     def broadcast(self, data: bytes) -> bytes:
         size = self._tally(len(data))[0]
         buffer = _tensor(data if self.rank == 0 else bytes(size))
-        with _losing_contact():
+        with losing_contact():
             dist.broadcast(buffer, 0)
         return buffer.cpu().numpy().tobytes()
 
@@ -151,7 +151,7 @@ class GroupPeers(Peers):
             return [number]
         numbers = torch.zeros(self.world_size, dtype=torch.int64, device=default_device())
         numbers[self.rank] = number
-        with _losing_contact():
+        with losing_contact():
             dist.all_reduce(numbers)
         return numbers.tolist()
 
@@ -163,7 +163,8 @@ def _tensor(data: bytes) -> torch.Tensor:
 
 
 @contextmanager
-def _losing_contact() -> Iterator[None]:
+def losing_contact() -> Iterator[None]:
+    """Turns the errors of a process group or a store into CheckpointErrors."""
     try:
         yield
     except RuntimeError as error:

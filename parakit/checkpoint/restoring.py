@@ -129,8 +129,8 @@ class Restoration:
 
     def _module(self, module: nn.Module, saved: Any, path: str) -> None:
         raw, by_name = module_entries(module)
-        for key, name in parameters_in(module, path):
-            self._names[key].append(name)
+        for key, parameter in parameters_in(module, path):
+            self._names[key].append(parameter)
         restored = self._container(by_name, saved, path, in_place=True, loose=False)
         held = {id(entry) for entry in raw.values()}
         for name, buffer in module.named_buffers():
@@ -173,7 +173,7 @@ class Restoration:
             detail = "was saved as a PerRank; wrap it in pk.PerRank(...) to load it"
         else:
             kind = "tensor" if isinstance(saved, Stored) else type(saved).__name__
-            detail = f"was saved as a {kind}, but the target is a {type(live).__name__}"
+            detail = f"was saved as {kind}, but the target is {type(live).__name__}"
         self.demands.problems.append(Problem("type", path, detail))
         return live
 

@@ -112,7 +112,7 @@ class Storage(ABC):
 
     @abstractmethod
     def create(self, name: str, *, size: int, fsync: bool) -> Writer:
-        """A writer for a new file that will have `size` bytes."""
+        """A writer for a new file that will have at least `size` bytes."""
 
     @abstractmethod
     def replace(self, name: str, data: bytes, *, fsync: bool) -> None:

@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -82,3 +83,9 @@ def test_listing_and_verifying_import_no_torch():
         "pk.plan_load(c, pk.Layout(pk.Mesh(dp=3), 'dp')); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, FOLDER], check=True, timeout=120)
+
+
+def test_threads_can_read_one_checkpoint_together():
+    checkpoint, expected = pk.open_checkpoint(FOLDER), version_1.tensors()["divided"]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(found, expected) for found in pool.map(checkpoint.read, ["divided"] * 60))

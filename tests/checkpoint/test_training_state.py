@@ -294,7 +294,7 @@ def test_all_misfits_are_listed_before_anything_changes(tmp_path):
         "unexpected: 'part.spare'",
         "shape: 'part.long' was saved with shape (2,), but the target has (3,)",
         "dtype: 'part.wide'",
-        "type: 'part.count' was saved as a int, but the target is a Tensor",
+        "type: 'part.count' was saved as int, but the target is Tensor",
     ):
         assert line in str(error.value)
     assert_same(state, before)

@@ -12,7 +12,7 @@ from parakit.geometry.mesh import Mesh
 from parakit.geometry.text import format_ranks
 from parakit.sharding.embedding_call import Share, Table, spanned_axes
 from parakit.sharding.embedding_lookup import Lookup
-from parakit.sharding.styles import Colwise, Rowwise, Style, Tablewise
+from parakit.sharding.styles import Colwise, Style, Tablewise
 
 _REFUSED_OPTIONS = {
     "sparse": "a DTensor cannot have a sparse gradient",

@@ -38,7 +38,7 @@ class Batch:
 
     def digest(self) -> int:
         """A checksum of the ids and their bags."""
-        return zlib.crc32(NOTHING if self.lengths is None else self.lengths, zlib.crc32(self.ids.tobytes()))
+        return zlib.crc32(self.ids.tobytes() + (b"" if self.lengths is None else self.lengths.tobytes()))
 
 
 def read_ids(table: nn.Embedding, input: Tensor) -> tuple[Batch, tuple[int, ...], None]:

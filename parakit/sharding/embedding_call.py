@@ -21,6 +21,7 @@ from parakit.tensors.compat.dtensor import local_tensor, with_piece
 Table = nn.Embedding | nn.EmbeddingBag
 Parcels = Sequence[Tensor]  # A flat tensor for each rank.
 UNWEIGHTED, WEIGHTED, LEARNED_WEIGHTS = range(3)
+_NO_IDS, _NO_BAGS = Batch(NOTHING, NOTHING), Batch(NOTHING, NOTHING, NOTHING)
 
 
 def spanned_axes(style: Style, mesh: Mesh) -> tuple[str, ...]:
@@ -59,8 +60,11 @@ class Share:
         """The request to each rank."""
         if isinstance(self.style, Rowwise):
             return by_owner(batch, self.rows, len(self.members))
-        nothing = Batch(NOTHING, NOTHING, NOTHING if self.pooled else None)
-        return [batch if self.owner in (None, index) else nothing for index in range(len(self.members))]
+        if self.owner is None:
+            return [batch] * len(self.members)
+        requests = [_NO_BAGS if self.pooled else _NO_IDS] * len(self.members)
+        requests[self.owner] = batch
+        return requests
 
     def padding_row(self) -> int | None:
         """The row of this rank's piece that gets no gradient. Bags never ask for theirs."""

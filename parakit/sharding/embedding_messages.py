@@ -64,7 +64,7 @@ class Post:
     def swap_values(
         self, parcels: list[Sequence[Tensor]], awaited: list[list[int]]
     ) -> list[Sequence[Tensor]]:
-        """Sends flat tensors, listed by table and then by rank. Those that arrive have the sizes `awaited`."""
+        """Sends flat tensors, listed by table and then by rank. Those that come have the sizes `awaited`."""
         if not parcels:
             return []
         to_ranks, from_ranks = list(zip(*parcels, strict=True)), list(zip(*awaited, strict=True))

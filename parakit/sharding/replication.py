@@ -128,14 +128,14 @@ def _list_owners(module: nn.Module, ignored: list[nn.Module]) -> list[nn.Module]
     plan = marks.plan_of(module)
     if isinstance(module, FSDPModule) or (plan is not None and plan.fully_shard is not None):
         raise ShardingError(
-            f"This {type(module).__name__} is fully sharded, so FSDP reduces its gradients already. For whole "
-            "copies beside FSDP, give the ShardingPlan a replicate= axis instead."
+            f"This {type(module).__name__} is fully sharded, so FSDP reduces its gradients already. For "
+            "whole copies beside FSDP, give the ShardingPlan a replicate= axis instead."
         )
     if isinstance(module, DistributedDataParallel):
         raise ShardingError("This module is wrapped in DDP already. Use either DDP or pk.replicate.")
     if (outer := Replica.covering(module)) is not None and outer.module is not module:
         raise ShardingError(
-            f"This {type(module).__name__} is replicated already, as part of a {type(outer.module).__name__}. "
+            f"This {type(module).__name__} is replicated already, within a {type(outer.module).__name__}. "
             "To give it options of its own, replicate it first and the whole model afterwards."
         )
     wrapped = [
@@ -160,7 +160,8 @@ def _list_places(module: nn.Module, owners: list[nn.Module], ignored: list[nn.Mo
                 continue
             if param in left_alone:
                 raise ShardingError(
-                    f"{names[param]!r} is shared by an ignored module and a replicated one. Ignore both or neither."
+                    f"{names[param]!r} is shared by an ignored module and a replicated one. "
+                    "Ignore both or neither."
                 )
             if nn.parameter.is_lazy(param) or param.is_meta:
                 raise ShardingError(

@@ -125,8 +125,8 @@ class Replica:
             names = [repr(name) for name, param in self.module.named_parameters() if id(param) in unused]
             raise ShardingError(
                 f"The gradients of this {type(self.module).__name__} were not reduced, because "
-                f"{format_count(len(names), 'parameter')} got none: {', '.join(names[:5])}. Freeze them, or call "
-                "pk.replicate again with find_unused_parameters=True."
+                f"{format_count(len(names), 'parameter')} got none: {', '.join(names[:5])}. Freeze them, "
+                "or call pk.replicate again with find_unused_parameters=True."
             )
 
     def _attributes(self) -> dict[str, Any]:
@@ -173,6 +173,7 @@ class Replica:
     def _active_ddp(self) -> DistributedDataParallel | None:
         return None if compat.in_backward() or not (self._syncing or torch.is_grad_enabled()) else self._ddp
 
+    @torch.compiler.disable
     def _before_forward(self, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         # DDP silently misses a parameter that was since unfrozen, converted or replaced.
         if torch.is_grad_enabled() and not compat.in_backward() and self._fingerprint() != self._built_for:
@@ -180,6 +181,7 @@ class Replica:
         ddp = self._active_ddp()
         return (args, kwargs) if ddp is None else compat.before_forward(ddp, args, kwargs)
 
+    @torch.compiler.disable
     def _after_forward(self, _: nn.Module, __: Any, output: Any) -> Any:
         if (ddp := self._active_ddp()) is None:
             return output
@@ -195,9 +197,9 @@ class Replica:
         if self._syncing and (self._reached is None or id(param) in self._reached):
             if ddp.find_unused_parameters or ddp.static_graph or compat.awaits_gradients(ddp):
                 raise ShardingError(
-                    f"This backward pass does not follow a call of the replicated {type(self.module).__name__}, "
-                    "so its gradients cannot be reduced. Call the module itself, once for each backward pass, "
-                    "or replicate the parts that you call separately."
+                    "This backward pass does not follow a call of the replicated "
+                    f"{type(self.module).__name__}, so its gradients cannot be reduced. Call the module "
+                    "itself, once for each backward pass, or replicate the parts that you call separately."
                 )
             compat.expect_backward(ddp)
             self._reached = set()

@@ -46,7 +46,7 @@ def on_call(module: nn.Module, *_: Any) -> None:
     if not torch.is_grad_enabled() or module not in _HANDLES:
         return
     _HANDLES.pop(module).remove()
-    model = outermost_running_module() or module
+    model = outermost_running_module(default=module)
     if model not in _CHECKED:
         _CHECKED.add(model)
         for inner in model.modules():
@@ -85,8 +85,8 @@ def _check(labels: dict[Any, str]) -> None:
         warnings.warn(
             f"The ranks bring different batches, but nothing synchronises the gradients of "
             f"{format_count(len(adrift), 'trainable parameter')}: {shown}. The copies will drift apart. Call "
-            "pk.replicate on the whole model, or for sharded parameters name the axis in their plan's batch=. "
-            "If you mean it, list the modules in pk.replicate's ignored_modules.",
+            "pk.replicate on the whole model, or for sharded parameters name the axis in their plan's "
+            "batch=. If you mean it, list the modules in pk.replicate's ignored_modules.",
             stacklevel=2,
         )
 

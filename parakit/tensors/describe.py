@@ -131,8 +131,8 @@ def _walk(
     elif isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         # Optimizer state is named after its parameter, so the modules come first.
-        for key, entry in sorted(items, key=lambda item: isinstance(item[1], torch.optim.Optimizer)):
-            yield from _walk(entry, f"{prefix}{key}", names)
+        for label, entry in sorted(items, key=lambda item: isinstance(item[1], torch.optim.Optimizer)):
+            yield from _walk(entry, f"{prefix}{label}", names)
 
 
 def _follow(module: nn.Module, key: str) -> tuple[str, nn.Module]:

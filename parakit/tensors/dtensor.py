@@ -81,14 +81,15 @@ def _scatter(tensor: torch.Tensor, layout: Layout, source: int) -> DTensor:
     group = group_of(ranks)
     call = (tuple(tensor.shape), tensor.dtype, layout, source)
     require_same("the shape, dtype, layout and source to distribute", call, group)
-    is_meta = gather_values(tensor.is_meta, group)
-    if is_meta[ranks.index(source)] and not all(is_meta):
+    kinds = gather_values(tensor.device.type, group)
+    kind = kinds[ranks.index(source)]
+    if kind == "meta" and (others := [r for r, k in zip(ranks, kinds, strict=True) if k != "meta"]):
         raise ShardingError(
             f"Rank {source} is the source, but its tensor is on the meta device and has no values. "
-            f"Pass source={ranks[is_meta.index(False)]}, a rank that has them."
+            f"Pass source={others[0]}, a rank that has them."
         )
     spec = TensorSpec(tensor.shape, tensor.dtype, layout)
-    result = _empty(spec, tensor.device if all(is_meta) else default_device())
+    result = _empty(spec, default_device() if kind == "cpu" else torch.device(kind))
     origin = Layout(Mesh(rank=1).with_ranks([source]))
     device = local_tensor(result).device
     exchange(spec.shape, origin, local_pieces(tensor), layout, local_pieces(result), device, tensor.dtype)

@@ -96,6 +96,7 @@ def process_group(mesh: Mesh, axes: Axes) -> dist.ProcessGroup:
     if key not in cache:
         rank = dist.get_rank()
         mesh.coordinate(rank)  # Raises for a rank outside the mesh.
+        meshes.check_order(mesh.groups(names))  # All of them, so that every rank raises.
         cache[key] = group_of(next(ranks for ranks in mesh.groups(names) if rank in ranks), names)
     return cache[key]
 

@@ -5,13 +5,17 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import parakit as pk
+from parakit.sharding.embedding_kernels import Reading
 from parakit.tensors.describe import local_pieces
+from tests.tensors.test_dtensor import ordered
 
 LINE = pk.Mesh(dp=4)
-RING = LINE.with_ranks([2, 3, 0, 1])
+RING = ordered(LINE, [2, 3, 0, 1])
 GRID = pk.Mesh(dp=2, tp=2)
 TABLES = [
     lambda: nn.Embedding(13, 6),
@@ -148,6 +152,57 @@ def test_look_up_gives_what_the_tables_do_with_the_collectives_of_one(run_ranks)
         assert pk.look_up(tables, given)["1"] == "hooked"
 
     run_ranks(4, check)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("rows", [50, 270_000])
+def test_a_pieces_gradient_is_right_for_many_ids_and_in_half_precision(device, dtype, tolerance, rows):
+    rows = rows * 2 // dtype.itemsize if rows > 50 else rows  # Large pieces take another path.
+    torch.manual_seed(0)
+    ids, lengths = torch.randint(50, (9000,)) * (rows // 50), torch.full((900,), 10)
+    piece, weights, grad = (torch.rand(shape).to(device, dtype) for shape in [(rows, 64), 9000, (900, 64)])
+    exact = piece.cpu().double().requires_grad_()
+    bags = F.embedding_bag(
+        ids.view(-1, 10), exact, mode="sum", per_sample_weights=weights.cpu().double().view(-1, 10)
+    )
+    bags.backward(grad.cpu().double())
+    reading = Reading(ids.numpy(), lengths.numpy(), weights, piece.device)
+    for actual, expected in [
+        (reading.vectors(piece, False), bags),
+        (reading.piece_gradient(piece, grad), exact.grad),
+    ]:
+        torch.testing.assert_close(actual.cpu().double(), expected, rtol=tolerance, atol=0)
+
+
+def test_tables_under_recomputation_ties_freezing_and_inference(run_ranks):
+    def run(tables, batch):
+        """Two tables that share a weight, and a frozen one that still passes gradients to its weights."""
+        inputs = [arguments(table, batch, 0) for table in tables]
+        outputs = checkpoint(lambda: [x.relu_() for x in pk.look_up(tables, inputs)], use_reentrant=False)
+        sum(map(loss_of, outputs)).backward()
+        return outputs, inputs[2][2].grad
+
+    def check():
+        rank = dist.get_rank()
+        for style, batch in itertools.product(
+            [pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(1)], ["dp", None]
+        ):
+            torch.manual_seed(0)
+            plain = nn.ModuleList([TABLES[0](), TABLES[2](), TABLES[4]().requires_grad_(False)]).double()
+            plain[1].weight = plain[0].weight
+            plan = pk.ShardingPlan(pk.Mesh(dp=2), {"*": style}, batch=batch, grad_reduce="sum")
+            tables = pk.shard(copy.deepcopy(plain), plan)
+            mine, count = own_batch(plan)
+            expected = [run(plain, number) for number in range(count)][mine]
+            torch.testing.assert_close(run(tables, mine), expected)
+            assert_pieces(tables[1].weight.grad, plain[0].weight.grad)
+            assert tables[2].weight.grad is None
+            with torch.inference_mode():
+                ids = torch.tensor(rank if batch else 5)
+                torch.testing.assert_close(tables[0](input=ids), plain[0](ids))
+
+    run_ranks(2, check)
 
 
 def test_look_up_refuses_inputs_that_do_not_match_its_tables():

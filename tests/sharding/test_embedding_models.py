@@ -128,6 +128,7 @@ def test_the_step_after_a_fault_in_the_backward_pass_is_right():
         cluster.execute(
             "hook.remove()\n"
             "for module, batches in ((model, [rank]), (plain, [0, 1])):\n"
-            "    train(module, torch.optim.SGD(module.parameters(), 0.1), batches, range(3), pk.clip_grad_norm_)\n"
+            "    optimizer = torch.optim.SGD(module.parameters(), 0.1)\n"
+            "    train(module, optimizer, batches, range(3), pk.clip_grad_norm_)\n"
             "assert_same_state(model, plain)"
         )

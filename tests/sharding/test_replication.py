@@ -70,6 +70,10 @@ def test_replicas_start_equal_and_reduce_however_the_backward_pass_comes(run_ran
             checkpoint(model, rows().requires_grad_(), use_reentrant=reentrant).square().sum().backward()
             assert_gradients(model, mean)
 
+        compiled = torch.compile(pk.replicate(layers()), backend="eager")
+        backward(compiled)
+        assert_gradients(compiled, mean)
+
         copied = copy.deepcopy(model)
         backward(copied)
         assert_gradients(copied, mean)

@@ -14,7 +14,7 @@ from parakit.tensors.compat.dtensor import StridedShard
 from parakit.tensors.describe import local_pieces
 from parakit.tensors.dtensor import full_tensor
 from parakit.tensors.groups import device_mesh
-from tests.tensors.test_dtensor import numbered
+from tests.tensors.test_dtensor import numbered, ordered
 
 
 def assert_holds(tensor, whole):
@@ -28,7 +28,7 @@ def assert_holds(tensor, whole):
 def test_layouts_agree_with_fsdp_over_tensor_parallelism_at_uneven_sizes(run_ranks):
     def check():
         grid = pk.Mesh(dp=3, tp=2)
-        shuffled = grid.with_ranks([4, 1, 5, 0, 2, 3])
+        shuffled = ordered(grid, [4, 1, 5, 0, 2, 3])
         stock = init_device_mesh("cpu", (3, 2), mesh_dim_names=("dp", "tp"))
         for (mesh, meshes), rows in itertools.product(
             [(grid, stock), (grid, device_mesh(grid)), (shuffled, device_mesh(shuffled))], (7, 13, 19)

@@ -8,11 +8,20 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import parakit as pk
 from parakit.tensors.compat.dtensor import StridedShard
+from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 from parakit.tensors.dtensor import from_local, full_tensor
 from parakit.tensors.groups import device_mesh, process_group
 
+any_order = pytest.mark.skipif(not TAKES_ANY_RANK_ORDER, reason="this torch sorts the ranks of a group")
+
+
+def ordered(mesh, ranks):
+    """The mesh on these ranks, in this order if torch can do that."""
+    return mesh.with_ranks(ranks if TAKES_ANY_RANK_ORDER else sorted(ranks))
+
+
 GRID = pk.Mesh(dp=2, tp=2)
-RING = pk.Mesh(tp=4).with_ranks([2, 3, 0, 1])
+RING = ordered(pk.Mesh(tp=4), [2, 3, 0, 1])
 LAYOUTS = [
     pk.Layout(GRID),
     pk.Layout(GRID, "dp", "tp"),
@@ -20,11 +29,11 @@ LAYOUTS = [
     pk.Layout(GRID, "tp"),
     pk.Layout(GRID, ("dp", "tp")),
     pk.Layout(GRID, ("tp", "dp")),
-    pk.Layout(GRID.with_ranks([3, 0, 1, 2]), ("tp", "dp")),
+    pk.Layout(ordered(GRID, [3, 0, 1, 2]), ("tp", "dp")),
     pk.Layout(RING, "tp"),
-    pk.Layout(pk.Mesh(tp=4).with_ranks([3, 2, 1, 0]), None, "tp"),
-    pk.Layout(pk.Mesh(tp=2).with_ranks([3, 1]), "tp"),
-    pk.Layout(pk.Mesh(tp=1).with_ranks([2])),
+    pk.Layout(ordered(pk.Mesh(tp=4), [3, 2, 1, 0]), None, "tp"),
+    pk.Layout(ordered(pk.Mesh(tp=2), [3, 1]), "tp"),
+    pk.Layout(ordered(pk.Mesh(tp=1), [2])),
 ]
 
 
@@ -119,6 +128,7 @@ def test_reshard_reduces_partials_and_reads_strided_shards(run_ranks):
     run_ranks(4, check)
 
 
+@any_order
 def test_rank_orders_do_not_mix_even_with_a_stock_mesh_in_the_same_order(run_ranks):
     def check():
         whole = numbered(8, 2)
@@ -137,6 +147,7 @@ def test_rank_orders_do_not_mix_even_with_a_stock_mesh_in_the_same_order(run_ran
     run_ranks(4, check)
 
 
+@any_order
 def test_groups_follow_the_mesh_and_are_made_by_their_members_alone(run_ranks, tmp_path):
     def check():
         rank, mesh = dist.get_rank(), GRID.with_ranks([3, 0, 1, 2])
@@ -161,6 +172,15 @@ def test_groups_follow_the_mesh_and_are_made_by_their_members_alone(run_ranks, t
         assert process_group(GRID, "tp") is not old
         assert x.device_mesh is device_mesh(GRID)
         assert x.full_tensor().tolist() == [0, 2, 4, 6]
+
+    run_ranks(4, check)
+
+
+@pytest.mark.skipif(TAKES_ANY_RANK_ORDER, reason="this torch takes any order")
+def test_an_older_torch_refuses_another_rank_order_on_every_rank(run_ranks):
+    def check():
+        with pytest.raises(pk.ShardingError, match=r"order \[3, 2\]. Upgrade to torch"):
+            pk.distribute(numbered(4), pk.Layout(GRID.with_ranks([0, 1, 3, 2]), "tp"))
 
     run_ranks(4, check)
 

@@ -76,9 +76,9 @@ def call_hooks(module: nn.Module) -> list[Any]:
     return [hook for hooks in kinds for hook in hooks.values()]
 
 
-def outermost_running_module() -> nn.Module | None:
+def outermost_running_module(default: nn.Module) -> nn.Module:
     """The module whose call this thread entered first and has not left."""
-    outermost, frame = None, inspect.currentframe()
+    outermost, frame = default, inspect.currentframe()
     while frame is not None:
         if frame.f_code is nn.Module._call_impl.__code__:
             outermost = frame.f_locals["self"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
@@ -17,6 +16,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
+from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
+
+
+def check_order(groups: Sequence[Sequence[int]]) -> None:
+    """Raises a ShardingError if this torch would sort the ranks of one of these groups."""
+    for ranks in () if TAKES_ANY_RANK_ORDER else groups:
+        if list(ranks) != sorted(ranks):
+            raise ShardingError(
+                f"torch {torch.__version__} cannot make a group in the order {list(ranks)}. "
+                "Upgrade to torch 2.13, or keep the ranks ascending along every axis."
+            )
 
 
 def new_group(ranks: tuple[int, ...], label: str | None, device: torch.device) -> dist.ProcessGroup:
@@ -27,11 +37,7 @@ def new_group(ranks: tuple[int, ...], label: str | None, device: torch.device) -
     """
     options: dict[str, Any] = {"timeout": _default_timeout(device), "use_local_synchronization": True}
     if list(ranks) != sorted(ranks):
-        if "sort_ranks" not in inspect.signature(dist.new_group).parameters:
-            raise ShardingError(
-                f"torch {torch.__version__} cannot make a group in the order {list(ranks)}. "
-                "Upgrade to torch 2.13, or keep the ranks ascending along every axis."
-            )
+        check_order([ranks])
         options["sort_ranks"] = False
     name = f"parakit-{hashlib.blake2b(repr((ranks, label)).encode(), digest_size=8).hexdigest()}"
     world = distributed_c10d._get_default_group()

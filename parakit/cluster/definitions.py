@@ -24,6 +24,9 @@ _PURE |= {
     "tensor",
     "arange",
 }
+_CONTAINER_CHANGES = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse", "update"}
+_CONTAINER_CHANGES |= {"setdefault", "popitem", "add", "discard"}
+_ONLY_READING = {"print", "display", "show", "explore", "plot", "len", "push", "run", "execute"}
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -108,8 +111,12 @@ def indented(code: str) -> str:
 
 
 def _is_pure(node: ast.AST) -> bool:
-    calls = [each.func for each in ast.walk(node) if isinstance(each, ast.Call)]
-    return all(ast.unparse(call).rpartition(".")[2] in _PURE for call in calls)
+    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+    return all(_callee(call) in _PURE | _CONTAINER_CHANGES for call in calls)
+
+
+def _callee(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
 
 
 def _names(source: str) -> tuple[set[str], set[str]]:
@@ -136,6 +143,9 @@ def _changed(node: ast.stmt) -> set[str]:
             targets.append(each)
         elif isinstance(each, ast.Call) and isinstance(each.func, ast.Attribute) and _mutates(each.func.attr):
             targets.append(each.func)
+        elif isinstance(each, ast.Expr) and isinstance(each.value, ast.Call):  # As in random.shuffle(a).
+            reads_only = _callee(each.value) in _ONLY_READING | _CONTAINER_CHANGES
+            targets += [] if reads_only else each.value.args
     names = set()
     for target in targets:
         while isinstance(target, ast.Attribute | ast.Subscript):
@@ -145,8 +155,7 @@ def _changed(node: ast.stmt) -> set[str]:
 
 
 def _mutates(method: str) -> bool:
-    of_containers = "append extend insert pop popitem remove clear sort reverse update setdefault add discard"
-    return method.endswith("_") or method in of_containers.split()
+    return method.endswith(("_", "state_dict")) or method in _CONTAINER_CHANGES
 
 
 def _literal(name: str, value: Any) -> str:

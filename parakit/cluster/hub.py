@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 import socket
 import threading
 from collections import Counter
@@ -52,6 +53,10 @@ def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="parakit-hub", daemon=True).start()
     return loop
+
+
+if hasattr(os, "fork"):  # A fork has none of its parent's threads.
+    os.register_at_fork(after_in_child=_loop.cache_clear)
 
 
 def on_hub(work: Coroutine[Any, Any, Value]) -> Future[Value]:
@@ -148,6 +153,7 @@ class Hub:
             self.job.review()
         if found := diagnose(self._referee, (), background=True):
             self._cancel(found.calls, found.text)
+        self._release(self._referee.any_ready())
 
     def _cancel(self, calls: list[Call], reason: str) -> None:
         for call in calls:
@@ -162,7 +168,9 @@ class Hub:
         if self.refusal and (self.deaths or not call.background):
             self._send(rank, "cancel", call.id, self.refusal)
             return
-        calls = self._referee.join(call, blocking=blocking)
+        self._release(self._referee.join(call, blocking=blocking))
+
+    def _release(self, calls: list[Call]) -> None:
         if calls and (all(each.background for each in calls) or not self.job or self.job.allows(calls)):
             partners = tuple(each.rank for each in calls)
             for each in calls:

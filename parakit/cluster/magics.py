@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from parakit.cluster.cluster import Cluster, newest_cluster
+from parakit.cluster.errors import RankError
 from parakit.errors import ParakitError
 
 _RANGE = re.compile(r"(\d{1,6})(?:[-–](\d{1,6}))?")
@@ -40,10 +41,7 @@ def parse_options(line: str) -> Options:
 
 def register(shell: Any) -> None:
     """Adds `%%ranks` to an IPython shell."""
-    from IPython.core.error import UsageError
     from IPython.core.magic import no_var_expand
-
-    from parakit.cluster.errors import RankError
 
     @no_var_expand
     def ranks(line: str, cell: str) -> None:
@@ -57,7 +55,7 @@ def register(shell: Any) -> None:
             cluster.execute(f"\n{cell}", ranks=options.ranks, wait=options.wait)
         except RankError:
             raise
-        except ParakitError as error:
-            raise UsageError(str(error)) from None
+        except ParakitError as error:  # As a RankError it is shown without the magic's own frames.
+            raise RankError(str(error)) from None
 
     shell.register_magic_function(ranks, "cell")

@@ -35,11 +35,19 @@ class Referee:
         self._used_by_thread[call.rank, call.group] = call.background
         if blocking:
             self.blocked[call.rank] = call
+        return self._ready(call)
+
+    def any_ready(self) -> list[Call]:
+        """Calls that can run now because those before them were cancelled."""
+        return next(filter(None, map(self._ready, self._first_calls())), [])
+
+    def _ready(self, call: Call) -> list[Call]:
+        lane = self._lanes[_lane_key(call)]
         if call.is_point_to_point:
             calls = self.meeting(call)
             in_turn = len(calls) == 2 and self.meeting(calls[0]) == self.meeting(calls[1])
             return calls if in_turn and agree(calls) else []
-        if len(lane) < len(call.members) or len(lane[call.rank]) > 1:
+        if len(lane) < len(call.members) or lane[call.rank][0] is not call:
             return []
         calls = [lane[member][0] for member in call.members]
         return calls if agree(calls) else []

@@ -44,9 +44,7 @@ class NotebookScreen:
         if self._seen == (self._transcript.version, status):
             return
         self._seen = (self._transcript.version, status)
-        folded = fold(
-            {rank: visible(each)[-_LIVE_LINES:] for rank, each in self._transcript.snapshot().items()}
-        )
+        folded = fold({rank: visible(each) for rank, each in self._transcript.snapshot(_LIVE_LINES).items()})
         text = "".join(each.lines() for each in folded if each.output.kind != "display")
         if len(text) > _LIVE_CHARACTERS:
             text = "...\n" + text[-_LIVE_CHARACTERS:].partition("\n")[2]
@@ -87,15 +85,12 @@ class TerminalScreen:
         self._printed: Counter[int] = Counter()
         self._due: float | None = None
         self._status_at = time.monotonic() + _TERMINAL_STATUS_SECONDS
-        self._live = ""
+        self._live, self._version = "", 0
 
     def refresh(self, status: str) -> None:
         now = time.monotonic()
         if self._due is None:
-            waiting = any(
-                len(each) > self._printed[rank] for rank, each in self._transcript.snapshot().items()
-            )
-            self._due = now + _FOLDING_SECONDS if waiting else None
+            self._due = now + _FOLDING_SECONDS if self._transcript.version > self._version else None
         elif now >= self._due:
             self.finish()
         if sys.stderr.isatty():
@@ -106,6 +101,7 @@ class TerminalScreen:
 
     def finish(self) -> None:
         self._redraw("")
+        self._version = self._transcript.version
         fresh = {rank: each[self._printed[rank] :] for rank, each in self._transcript.snapshot().items()}
         self._printed.update({rank: len(each) for rank, each in fresh.items()})
         self._due = None

@@ -79,6 +79,8 @@ class Session:
             )
         self._pending = None
         screen.finish()
+        if isinstance(error := result.exception(), RankError):
+            raise error.with_traceback(None)  # The hub's frames say nothing about the fault.
         return result.result()
 
     def status(self) -> ClusterStatus:

@@ -39,8 +39,9 @@ class Transcript:
         self.bars[rank] = bars
         self.version += 1
 
-    def snapshot(self) -> dict[int, list[Output]]:
-        return {rank: list(outputs) for rank, outputs in dict(self.outputs).items()}
+    def snapshot(self, last: int = 0) -> dict[int, list[Output]]:
+        """Each rank's outputs so far: all of them, or the `last` few."""
+        return {rank: outputs[-last:] for rank, outputs in dict(self.outputs).items()}
 
 
 def visible(outputs: Sequence[Output]) -> list[Output]:

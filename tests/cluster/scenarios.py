@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import parakit as pk
+from parakit.tensors.dtensor import full_tensor
 
 WORLD_SIZE, WIDTH, BLOCKS = 4, 8, 3
 PLACES = ("before", "forward", "backward", "before step", "send", "recv")
@@ -127,20 +127,16 @@ class Trainer:
         self.accumulate(seed)
         pairs = list(zip(self.model.parameters(), self.single.parameters(), strict=True))
         for ours, expected in pairs:
-            torch.testing.assert_close(whole(ours.grad), expected.grad, rtol=1e-9, atol=1e-12)
+            torch.testing.assert_close(full_tensor(ours.grad), expected.grad, rtol=1e-9, atol=1e-12)
         for optimizer in (self.optimizer, self.single_optimizer):
             optimizer.step()
             optimizer.zero_grad()
         for ours, expected in pairs:
-            torch.testing.assert_close(whole(ours.detach()), expected.detach(), rtol=1e-7, atol=1e-9)
+            torch.testing.assert_close(full_tensor(ours.detach()), expected.detach(), rtol=1e-7, atol=1e-9)
 
 
 def batch(seed):
     return torch.randn(8, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def seeded_fault(seed):

@@ -162,7 +162,7 @@ def test_closing_lets_a_background_save_and_open_files_finish(tmp_path):
         ranks = processes(cluster)
         cluster.push({"folder": tmp_path})
         cluster.execute("""
-            log = open(folder / f"log{rank}", "w"); log.write("kept")
+            logs = [open(folder / f"log{rank}", "w")]; logs[0].write("kept")
             saving = pk.save_async(folder / "saved", {"x": torch.arange(1_000_000)})
         """)
     assert all(map(is_gone, ranks))

@@ -15,9 +15,11 @@ TRAINING = [
     "        self.up, self.down = nn.Linear(WIDTH, 6), nn.Linear(6, 1)\n"
     "    def forward(self, x):\n        return self.down(self.up(x).tanh())",
     "options = {'lr': 0.5}\noptions['lr'] /= 5\ntraining.push({'Net': Net, 'options': options})",
-    "%%ranks\ntorch.manual_seed(0)\nmodel = pk.shard(Net(), pk.ShardingPlan(pk.Mesh(dp=2), fully_shard='dp'))\n"
+    "%%ranks\ntorch.manual_seed(0)\n"
+    "model = pk.shard(Net(), pk.ShardingPlan(pk.Mesh(dp=2), fully_shard='dp'))\n"
     "optimizer = torch.optim.AdamW(model.parameters(), **options)\nlosses = []\ntorch.manual_seed(rank);",
-    "def train(steps):\n    for _ in range(steps):\n        loss = (model(torch.randn(8, 4)) - 1).square().mean()\n"
+    "def train(steps):\n    for _ in range(steps):\n"
+    "        loss = (model(torch.randn(8, 4)) - 1).square().mean()\n"
     "        loss.backward(); optimizer.step(); optimizer.zero_grad()\n        losses.append(loss.item())\n"
     "training.run(train, 4)",
     "%%ranks 1\nprint('losses', losses)",
@@ -101,6 +103,7 @@ def test_a_restart_begins_another_part(exported):
         ("%%ranks\n!ls", "cell 2 is not plain Python"),
         ("for lr in (1, 2):\n    c.push({'lr': lr})", "only as a statement of its own"),
         ("c.push({'x': torch.randn(3)})", "is computed in the notebook"),
+        ("order = [1, 2]\nrandom.shuffle(order)\nc.push({'order': order})", "'order' is computed"),
         ("print(1)", "runs nothing on ranks"),
     ],
 )

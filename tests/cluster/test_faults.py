@@ -129,7 +129,8 @@ def test_a_slow_rank_is_waited_for_and_status_says_so(cluster, tmp_path):
 def test_a_dead_rank_is_named_and_the_others_can_be_read(cluster, code, message):
     with pytest.raises(pk.RankError, match=message) as caught:
         cluster.execute(
-            f"import os; kept = rank; dist.barrier()\nif rank == 1: os.write(2, b'last words'); {code}\ndist.barrier()"
+            f"import os; kept = rank; dist.barrier()\n"
+            f"if rank == 1: os.write(2, b'last words'); {code}\ndist.barrier()"
         )
     assert (caught.value.ranks, caught.value.needs_restart) == ((1,), True)
     wait_until(lambda: cluster.status().states[0] == cluster.status().states[3] == "idle")

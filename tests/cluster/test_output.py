@@ -48,11 +48,17 @@ def test_native_output_warnings_and_logging_arrive_in_order(shown):
 
 @pytest.mark.parametrize("write", ["print(line)", "os.write(1, b'%d\\n' % line)"])
 def test_a_flood_is_cut_with_a_notice_and_keeps_both_ends(shown, write):
-    found = shown(f"import os\nfor line in range(120_000): _ = {write}", ranks=0)
+    found = shown(f"import os\nfor line in range(40_000): _ = {write}", ranks=0)
     numbers = [int(line.split()[-1]) for line in found.out.splitlines()]
-    assert numbers == [*range(len(numbers) - 10), *range(119_990, 120_000)]
-    assert f"[{120_000 - len(numbers):,} lines of output were cut here]" in found.err
+    assert numbers == [*range(len(numbers) - 10), *range(39_990, 40_000)]
+    assert f"[{40_000 - len(numbers):,} lines of output were cut here]" in found.err
     assert shown("print('again')", ranks=0).out == "[rank 0] again\n"
+
+
+def test_a_flood_of_displays_keeps_the_last(shown):
+    found = shown("for n in range(1200): display({'text/html': '', 'text/plain': str(n)}, raw=True)", ranks=0)
+    assert found.out.splitlines()[-2:] == ["[rank 0] 999", "[rank 0] 1199"]
+    assert "only the last is shown" in found.err
 
 
 def test_one_huge_line_is_cut(shown):

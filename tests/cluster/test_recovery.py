@@ -44,6 +44,18 @@ def test_a_seeded_fault_in_a_first_step(cluster, seed):
     survive(cluster, seeded_fault(seed), seed, fresh=True)
 
 
+def test_a_torch_that_cannot_reset_fsdp2_refuses(cluster):
+    cluster.execute("""
+        from torch.distributed.fsdp import FSDPModule, fully_shard
+        if hasattr(FSDPModule, "reset_iter_state"):
+            del FSDPModule.reset_iter_state
+        model = fully_shard(torch.nn.Linear(4, 4))
+    """)
+    with pytest.raises(pk.RankError, match="cannot reset an FSDP2 model") as caught:
+        cluster.execute("model(torch.ones(3))")
+    assert caught.value.needs_restart
+
+
 def train_for_ever(model):
     trainer = scenarios.TRAINERS[model] = scenarios.Trainer(model)
     trainer.steps = 0

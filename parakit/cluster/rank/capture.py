@@ -16,7 +16,8 @@ from parakit.cluster.rank.interrupts import atomic
 from parakit.cluster.rank.link import Link
 
 Name = Literal["stdout", "stderr"]
-_MOST_CHARACTERS = 500_000
+_MOST_CHARACTERS = 300_000
+_LABEL_CHARACTERS = 10
 _MOST_DISPLAYS = 1000
 _TAIL_LINES = 10
 _LONGEST_HELD = 1 << 17
@@ -34,6 +35,7 @@ class Capture:
         self._outputs: list[Output] = []
         self._tail: deque[Output] = deque(maxlen=_TAIL_LINES)
         self._characters = self._displays = self._cut_lines = self._prompt = 0
+        self._last_display: list[Output] = []
         self._active = False
         self._live: list[str] = []
         self._flush_c = ctypes.CDLL(None).fflush
@@ -75,8 +77,10 @@ class Capture:
             self._outputs += self._tail
             if self._displays > _MOST_DISPLAYS:
                 self._outputs.append(
-                    Output("stderr", f"[{self._displays - _MOST_DISPLAYS:,} displays were cut]")
+                    Output("stderr", f"[after {_MOST_DISPLAYS:,} displays, only the last is shown]")
                 )
+            self._outputs += self._last_display
+            self._last_display = []
             self._tail.clear()
             self.bars.clear()
             self._characters = self._displays = self._cut_lines = 0
@@ -88,13 +92,15 @@ class Capture:
             self._displays += 1
             if self._displays <= _MOST_DISPLAYS:
                 self._outputs.append(output)
+            elif output.kind == "display":
+                self._last_display = [output]
             return
         room, text = _MOST_CHARACTERS - self._characters, output.text
-        self._characters += len(text) + 1
-        if len(text) < room:
+        self._characters += len(text) + _LABEL_CHARACTERS
+        if len(text) + _LABEL_CHARACTERS <= room:
             self._outputs.append(output)
             return
-        if room > 0:
+        if room >= 0:
             shown = text[:room].rpartition("\n")[0]
             text = text.removeprefix(f"{shown}\n")
             notice = f"[a rank may print {_MOST_CHARACTERS:,} characters a cell: only the end follows]"

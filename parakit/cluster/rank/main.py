@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import faulthandler
 import functools
+import gc
 import io
 import os
 import queue
@@ -24,7 +25,7 @@ from parakit.cluster.messages import Outcome, Settings
 from parakit.cluster.rank import frames, guard, hardware
 from parakit.cluster.rank.bars import redirect_bars
 from parakit.cluster.rank.capture import Capture
-from parakit.cluster.rank.interrupts import Interrupts
+from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link, has_user_threads, start_thread
 from parakit.cluster.rank.operations import Operations
 from parakit.cluster.rank.repair import repair
@@ -42,6 +43,7 @@ from parakit.tensors.dtensor import reduce_partial
 
 _TICK_SECONDS = 0.05
 _TICKS_A_REPORT = 10
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def prepare() -> None:
@@ -130,6 +132,7 @@ class Rank:
         value = self._evaluate(expression)
         return specs_of({expression: value} if isinstance(value, torch.Tensor) else value)
 
+    @atomic
     def repair(self, clear_gradients: bool, took_part: tuple[int, ...]) -> None:
         repair(clear_gradients=clear_gradients)
         if self._operations.rank in took_part:
@@ -138,11 +141,12 @@ class Rank:
     def leave(self) -> None:
         """What Python does at its exit, short of the slow unloading."""
         threading._shutdown()  # type: ignore[attr-defined]
-        for value in list(self._shell.user_ns.values()):
-            if issubclass(type(value), io.IOBase):
-                with suppress(OSError, ValueError):
-                    value.close()
         atexit._run_exitfuncs()
+        for method, values in (("flush", gc.get_objects()), ("close", list(self._shell.user_ns.values()))):
+            for file in (each for each in values if io.IOBase in type(each).__mro__ or type(each) in _FILES):
+                with suppress(OSError, ValueError):
+                    if file.writable():
+                        getattr(file, method)()
 
     def _on_request(self, *request: Any) -> None:
         self._interrupts.reset()  # On the link's thread, or it could undo an interrupt that follows at once.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import atexit
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,7 @@ class RankShell(InteractiveShell):
     def create(cls) -> RankShell:
         config = Config({"HistoryManager": {"enabled": False}})
         shell = cls.instance(config=config, display_pub_class=_Publisher)
+        atexit.unregister(shell.atexit_operations)  # It only tidies a history, slowly.
         plain = shell.display_formatter.formatters["text/plain"]  # type: ignore[union-attr]
         plain.for_type_by_name("torch.distributed.tensor", "DTensor", _show_layout)
         return shell

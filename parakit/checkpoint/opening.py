@@ -11,7 +11,13 @@ from parakit.checkpoint.folder import MANIFEST, is_ours
 from parakit.checkpoint.foreign import dcp
 from parakit.checkpoint.foreign.archive import LEGACY_MAGIC
 from parakit.checkpoint.foreign.dcp_uncoordinated import RANK_METADATA, UncoordinatedDcpCheckpoint
-from parakit.checkpoint.foreign.diagnosis import PEEK_BYTES, describe_folder, is_lfs_pointer, unknown_file
+from parakit.checkpoint.foreign.diagnosis import (
+    PEEK_BYTES,
+    describe_folder,
+    is_lfs_pointer,
+    refuse_folder_of_checkpoints,
+    unknown_file,
+)
 from parakit.checkpoint.foreign.paths import require_inside, split
 from parakit.checkpoint.foreign.safetensors import SHARD_NAME, SafetensorsCheckpoint
 from parakit.checkpoint.foreign.torch_save import TorchSaveCheckpoint
@@ -80,7 +86,7 @@ def _open_folder(storage: Storage, entries: dict[str, Entry]) -> Checkpoint:
         raise _unfinished(storage, f"parakit's data files, but no {MANIFEST}")
     return (
         _open_dcp(storage, files, entries)
-        or _open_weights(storage, files)
+        or _open_weights(storage, files, entries)
         or describe_folder(storage, entries)
     )
 
@@ -98,17 +104,23 @@ def _open_dcp(storage: Storage, files: list[str], entries: dict[str, Entry]) -> 
     if any(map(RANK_METADATA.fullmatch, files)):
         ranks = (dcp.rank_of(name) for name in files if dcp.OWN_FILES.fullmatch(name))
         return UncoordinatedDcpCheckpoint(storage, max(ranks) + 1)
+    if dcp.MEGATRON_VALUES in files and "metadata.json" in files and not data_files:
+        raise CheckpointError(
+            f"{storage.location} is a Megatron-LM checkpoint without DCP's files, probably in the zarr "
+            "format. Save it again from Megatron-LM, with --ckpt-format torch_dist."
+        )
     if data_files:
         hint = " If it was copied, copy the hidden file too."
         raise _unfinished(storage, f"DCP's {dcp.SUFFIX} files, but no {dcp.METADATA}", hint)
     return None
 
 
-def _open_weights(storage: Storage, files: list[str]) -> Checkpoint | None:
+def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry]) -> Checkpoint | None:
     """A folder whose files each hold tensors by name."""
     visible = [name for name in files if not name.startswith(".")]
     if main := next((name for name in HUB_FILES if name in files), None):
         return _open_file(storage, main, as_folder=True)
+    refuse_folder_of_checkpoints(storage, entries)  # rather than open some best.pt that lies beside them
     indexes = [name for name in visible if name.endswith((".safetensors.index.json", ".bin.index.json"))]
     weights = [name for name in visible if name.endswith(".safetensors")]
     found = indexes or weights or [name for name in visible if name.endswith(TORCH_SUFFIXES)]
@@ -124,7 +136,7 @@ def _open_weights(storage: Storage, files: list[str]) -> Checkpoint | None:
             f"{storage.location} holds {len(found)} separate checkpoint files, from {found[0]} to "
             f"{found[-1]}. Give the path of one, such as {storage.path_of(found[-1])}."
         )
-    return _open_file(storage, found[0], as_folder=True) if found else None
+    return _open_file(storage, found[0], as_folder=False) if found else None
 
 
 def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Checkpoint:

@@ -159,7 +159,7 @@ def convert(
     as_json: Json = False,
     progress: Bar = None,
 ) -> None:
-    """Write a checkpoint in another format, layout or dtype, in bounded memory."""
+    """Write a checkpoint in another format, layout or dtype."""
     if mesh is None and (layout is not None or place):
         raise ShardingError("--layout and --place need a --mesh.")
     placement = None if mesh is None else Placement(mesh, layout, place or ())

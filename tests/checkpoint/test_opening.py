@@ -48,7 +48,7 @@ def test_paths_as_people_give_them(tmp_path, monkeypatch, format, manifest):
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["dcp", "huggingface", "safetensors", "torch"])
 def test_the_explorer_takes_the_path(tmp_path, format):
-    assert pk.explore(write(format, tmp_path / "ckpt")).to_frame()["name"].tolist() == ["a", "b"]
+    assert pk.explore(write(format, tmp_path / "ckpt")).to_frame().index.tolist() == ["a", "b"]
 
 
 def test_hub_cache_of_symlinks(tmp_path):
@@ -142,6 +142,7 @@ def test_folder_of_steps_points_to_the_newest_whole_one(tmp_path):
     ):
         pk.open_checkpoint(tmp_path / "run")
     (tmp_path / "trainer").mkdir()
+    write("torch", tmp_path / "trainer/best.pt")
     for step in (500, 1000):
         write("dcp", tmp_path / f"trainer/checkpoint-{step}")
     with pytest.raises(pk.CheckpointError, match=r"such as .*checkpoint-1000\.$"):
@@ -156,6 +157,10 @@ def test_other_folders(tmp_path):
     assert_same(pk.load(tmp_path), STATE)
     write("torch", tmp_path / "epoch2.pt")
     with pytest.raises(pk.CheckpointError, match="2 separate checkpoint files"):
+        pk.open_checkpoint(tmp_path)
+    write("torch", tmp_path / "common.pt")
+    (tmp_path / "metadata.json").write_text('{"sharded_backend": "zarr"}')
+    with pytest.raises(pk.CheckpointError, match=r"Megatron-LM.*zarr"):
         pk.open_checkpoint(tmp_path)
 
 

@@ -52,9 +52,16 @@ def unknown_file(path: str, head: bytes) -> CheckpointError:
 
 def describe_folder(storage: Storage, entries: dict[str, Entry]) -> NoReturn:
     """Raises the error for a folder, or a path to nothing, in which no checkpoint was recognised."""
-    where = storage.location
     if not entries:
-        raise CheckpointError(f"There is no checkpoint at {where}: {_absence(storage)}")
+        raise CheckpointError(f"There is no checkpoint at {storage.location}: {_absence(storage)}")
+    raise CheckpointError(
+        f"{storage.location} holds no checkpoint of a known format, only {_some(sorted(entries))}. {_FORMATS}"
+    )
+
+
+def refuse_folder_of_checkpoints(storage: Storage, entries: dict[str, Entry]) -> None:
+    """Raises for a folder of steps, or the hub's cache of a model, and points to the newest checkpoint."""
+    where = storage.location
     if "snapshots" in entries and entries["snapshots"].is_folder:
         storage = storage.child("snapshots")
         entries = storage.entries()
@@ -68,9 +75,6 @@ def describe_folder(storage: Storage, entries: dict[str, Entry]) -> NoReturn:
             f"{where} is not a checkpoint, but has {format_count(len(folders), 'folder')} inside "
             f"({_some(folders[::-1])}). Open one of those, such as {storage.path_of(newest)}{manager}."
         )
-    raise CheckpointError(
-        f"{where} holds no checkpoint of a known format, only {_some(sorted(entries))}. {_FORMATS}"
-    )
 
 
 def _absence(storage: Storage) -> str:

@@ -152,7 +152,7 @@ def _tensors_of(export: Export) -> dict[str, str]:
     if values := [path for path, leaf in leaves.items() if not isinstance(leaf, Stored)]:
         warnings.warn(
             f"safetensors holds only tensors, so {format_count(len(values), 'plain value')} will be left "
-            f"out: {', '.join(values[:5])}{', ...' * (len(values) > 5)}.",
+            f"out: {', '.join(values[:3])}{' and more' * (len(values) > 3)}.",
             stacklevel=5,
         )
     return {

@@ -31,6 +31,7 @@ from parakit.sharding.styles import Tablewise
 from parakit.sharding.units import has_forward
 from parakit.sharding.values import Init, as_kind_of, start_values, valueless_copy
 from parakit.sharding.wrapping import recomputed, wrap_forward
+from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 from parakit.tensors.dtensor import from_local, local_part
 from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather_values, group_of
 
@@ -89,6 +90,11 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
                 f"{mesh} has {format_count(mesh.size, 'rank')}, but the world has {len(ranks)}. Make the "
                 f"sizes multiply to {len(ranks)}, or choose ranks with .with_ranks([...]) and shard on "
                 "those alone."
+            )
+        if not TAKES_ANY_RANK_ORDER and list(mesh.ranks) != ranks:
+            raise ShardingError(
+                f"torch {torch.__version__} cannot shard over {mesh}. Upgrade to torch 2.13, or keep the "
+                "ranks ascending."
             )
         if not isinstance(init, bool) and not callable(init):
             raise ShardingError(f"`init` is True, False or a function of a module, not {init!r}.")

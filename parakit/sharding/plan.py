@@ -93,8 +93,9 @@ class ShardingPlan:
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
-        """The axes along which ranks bring different inputs."""
-        return self.data_axes if self.batch is None else self.mesh.resolve(self.batch)
+        """The axes along which ranks bring different inputs, in the mesh's order."""
+        chosen = self.mesh.resolve(self.data_axes if self.batch is None else self.batch)
+        return tuple(axis for axis in self.mesh.axis_names if axis in chosen)
 
     def specs(self, model: nn.Module) -> ModelSpecs:
         """What `shard` will do to each tensor of the state dict. The model may be on the meta device."""
@@ -166,7 +167,7 @@ class ShardingPlan:
         for option in fields(self)[2:]:
             value = getattr(self, option.name)
             default = {} if option.default is MISSING else option.default
-            if value != (self.data_axes if option.name == "batch" else default):
+            if (set(value) != set(self.data_axes)) if option.name == "batch" else (value != default):
                 is_rule = option.name in ("units", "recompute")
                 shown.append(f"{option.name}={_format_rule(value) if is_rule else repr(value)}")
         return f"ShardingPlan({', '.join(shown)})"

@@ -9,8 +9,14 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import parakit as pk
+from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 6e-2}
+
+
+def in_order(mesh, ranks):
+    """The mesh on these ranks: in this order, on a torch that can do that."""
+    return mesh.with_ranks(ranks if TAKES_ANY_RANK_ORDER else sorted(ranks))
 
 
 def features(*shape):

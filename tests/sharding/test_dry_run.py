@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import parakit as pk
 from parakit.tensors.groups import process_group
 from tests.sharding.models import MLP, Block, Decoder, megatron
-from tests.sharding.oracle import each, local
+from tests.sharding.oracle import each, in_order, local
 
 GRID = pk.Mesh(dp=2, tp=2)
 PLAN = pk.ShardingPlan(GRID, megatron(), fully_shard="dp", units={Block})
@@ -46,7 +46,7 @@ def test_state_bytes_equal_those_on_real_ranks(run_ranks):
     def cases():
         check(PLAN, torch.optim.AdamW)
         check(PLAN, torch.optim.Adafactor)
-        check(pk.ShardingPlan(GRID.with_ranks([3, 0, 2, 1]), megatron()), torch.optim.SGD, momentum=0.9)
+        check(pk.ShardingPlan(in_order(GRID, [3, 0, 2, 1]), megatron()), torch.optim.SGD, momentum=0.9)
         check(pk.ShardingPlan(GRID, fully_shard="tp", replicate="dp"), torch.optim.Adam, amsgrad=True)
 
     run_ranks(4, cases)

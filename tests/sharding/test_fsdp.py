@@ -11,7 +11,18 @@ from torch.distributed.tensor import DTensor
 
 import parakit as pk
 from tests.sharding.models import MLP, Block, Decoder, megatron
-from tests.sharding.oracle import Twins, each, features, no_fallback, plain_sgd, ragged, sgd, tokens, train
+from tests.sharding.oracle import (
+    Twins,
+    each,
+    features,
+    in_order,
+    no_fallback,
+    plain_sgd,
+    ragged,
+    sgd,
+    tokens,
+    train,
+)
 
 GRID = pk.Mesh(dp=2, tp=2)
 MLP_STYLES = {"up": pk.Colwise("tp"), "down": pk.Rowwise("tp")}
@@ -30,7 +41,7 @@ def test_units_over_tensor_parallelism(run_ranks):
             "every layer a unit, ties included": on_grid(units={nn.Linear, nn.Embedding}),
             "by size": on_grid(units=300),
             "tp outside": on_grid(mesh=pk.Mesh(tp=2, dp=2)),
-            "any rank order": on_grid(mesh=GRID.with_ranks([3, 1, 2, 0])),
+            "any rank order": on_grid(mesh=in_order(GRID, [3, 1, 2, 0])),
             "split vocabulary": on_grid({**megatron(), **vocabulary}),
             "sum": on_grid(grad_reduce="sum"),
             "batch along both": on_grid(batch=("dp", "tp")),

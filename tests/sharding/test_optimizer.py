@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 import parakit as pk
 from parakit.tensors.groups import device_mesh
 from tests.sharding.models import MLP, Block, Decoder, megatron
-from tests.sharding.oracle import Twins, each, features, local, tokens
+from tests.sharding.oracle import Twins, each, features, in_order, local, tokens
 
 GRID = pk.Mesh(dp=2, tp=2)
 STYLES = {"up": pk.Colwise("tp"), "down": pk.Rowwise("tp")}
@@ -172,7 +172,7 @@ def test_clipping_across_meshes(run_ranks):
         check(Recommender, pk.ShardingPlan(GRID, tables, fully_shard="dp"))
         twins = check(
             Decoder,
-            pk.ShardingPlan(GRID.with_ranks([2, 0, 3, 1]), megatron(), fully_shard="dp", units={Block}),
+            pk.ShardingPlan(in_order(GRID, [2, 0, 3, 1]), megatron(), fully_shard="dp", units={Block}),
         )
 
         twins.backward()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import parakit as pk
+from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 from tests.sharding.models import MLP, Attention, Block, Decoder, megatron
 
 GRID = pk.Mesh(dp=2, tp=2)
@@ -183,6 +184,8 @@ def test_bad_plans_fail_on_every_rank_and_leave_the_model_alone(run_ranks):
         refused(model, on_grid({"nope" if is_odd_one else "up": COLUMN}), "'nope' matches no module")
         refused(model, on_grid({"up": ROW if is_odd_one else COLUMN}), "rank 2 has 'up' as Rowwise")
         refused(MLP(hidden=8 + is_odd_one), on_grid(), r"different models or plans.*\(9, 17\)")
+        if not TAKES_ANY_RANK_ORDER:
+            refused(model, pk.ShardingPlan(GRID.with_ranks([0, 1, 3, 2])), "Upgrade to torch 2.13")
         refused(model, on_grid(), "`init` is True", init="xavier")
 
         pk.shard(model, on_grid({"up": COLUMN}))

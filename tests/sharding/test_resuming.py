@@ -7,16 +7,16 @@ import torch
 
 import parakit as pk
 from tests.sharding.models import Block, Decoder, megatron
-from tests.sharding.oracle import Twins, tokens
+from tests.sharding.oracle import Twins, in_order, tokens
 
 GRID, LINE = pk.Mesh(dp=2, tp=2), pk.Mesh(tp=4)
 FUSED = megatron(fused=True)
 PLANS = [
     pk.ShardingPlan(GRID, FUSED, fully_shard="dp", units={Block}),
-    pk.ShardingPlan(LINE.with_ranks([3, 2, 1, 0]), FUSED, batch="tp", grad_reduce="sum"),
+    pk.ShardingPlan(in_order(LINE, [3, 2, 1, 0]), FUSED, batch="tp", grad_reduce="sum"),
     pk.ShardingPlan(pk.Mesh(rep=2, dp=2), fully_shard="dp", replicate="rep"),
     pk.ShardingPlan(
-        GRID.with_ranks([2, 3, 0, 1]), {**FUSED, "embed": pk.Rowwise("tp"), "head": pk.Colwise("tp")}
+        in_order(GRID, [2, 3, 0, 1]), {**FUSED, "embed": pk.Rowwise("tp"), "head": pk.Colwise("tp")}
     ),
     pk.ShardingPlan(pk.Mesh(dp=4), replicate="dp"),
     pk.ShardingPlan(LINE, {"embed.weight": pk.Layout(LINE, None, "tp")}),

@@ -14,7 +14,7 @@ import parakit as pk
 from parakit.tensors.groups import gather_values
 from parakit.tensors.recovery import reset_after_fault
 from tests.sharding.models import MLP, Attention, Block, Decoder, megatron
-from tests.sharding.oracle import Twins, each, features, no_fallback, ragged, tokens, train
+from tests.sharding.oracle import Twins, each, features, in_order, no_fallback, ragged, tokens, train
 
 LINE = pk.Mesh(tp=4)
 STYLES = {"up": pk.Colwise("tp"), "down": pk.Rowwise("tp")}
@@ -33,11 +33,11 @@ def widths_into(module, model, x):
 def test_megatron_mlp(run_ranks):
     def cases():
         for order in ([0, 1, 2, 3], [2, 3, 0, 1], [3, 2, 1, 0]):
-            plan = pk.ShardingPlan(LINE.with_ranks(order), STYLES)
+            plan = pk.ShardingPlan(in_order(LINE, order), STYLES)
             for hidden, pieces in ((12, [3, 3, 3, 3]), (13, [4, 4, 4, 1]), (5, [2, 2, 1, 0])):
                 model = train(partial(MLP, hidden=hidden), plan, features(6, 17)).model
                 found = widths_into(model.down, model, torch.ones(2, 17).double())
-                assert [found[rank] for rank in order] == pieces
+                assert [found[rank] for rank in plan.mesh.ranks] == pieces
         plan = pk.ShardingPlan(LINE, STYLES)
         for shape in ((17,), (2, 3, 17), (2, 1, 4, 17), (0, 17)):
             train(MLP, plan, features(*shape))
@@ -55,7 +55,7 @@ def test_every_rank_brings_its_own_batch(run_ranks):
         )
         for order, reduction in (([0, 1, 2, 3], "sum"), ([2, 3, 0, 1], "mean"), ([3, 2, 1, 0], "sum")):
             for styles in (STYLES, {"up": pk.Colwise("tp")}, {"down": pk.Rowwise("tp")}):
-                plan = pk.ShardingPlan(LINE.with_ranks(order), styles, batch="tp", grad_reduce=reduction)
+                plan = pk.ShardingPlan(in_order(LINE, order), styles, batch="tp", grad_reduce=reduction)
                 for batch in batches:
                     train(MLP, plan, batch)
         plan = pk.ShardingPlan(LINE, STYLES, batch="tp")
@@ -263,7 +263,7 @@ def test_different_inputs_along_tp_are_refused(run_ranks):
 
 def test_one_parameter_on_its_own(run_ranks):
     def cases():
-        grid = pk.Mesh(dp=2, tp=2).with_ranks([1, 3, 0, 2])
+        grid = in_order(pk.Mesh(dp=2, tp=2), [1, 3, 0, 2])
         for options in (
             {},
             {"batch": "dp"},
@@ -283,7 +283,7 @@ def test_one_parameter_on_its_own(run_ranks):
 
 def test_outputs_in_a_given_layout(run_ranks):
     def check(styles, name, dims, batch, is_local):
-        mesh, rank = pk.Mesh(dp=2, tp=2).with_ranks([2, 3, 0, 1]), dist.get_rank()
+        mesh, rank = in_order(pk.Mesh(dp=2, tp=2), [2, 3, 0, 1]), dist.get_rank()
         layout = pk.Layout(mesh, *dims)
         options = {"outputs": {name: layout}, "local_outputs": is_local, "grad_reduce": "sum"}
         twins = Twins(MLP, pk.ShardingPlan(mesh, styles, batch=batch, **options), None)
@@ -315,8 +315,8 @@ def test_a_mesh_on_some_of_the_ranks(run_ranks):
     def case():
         mine, other = ([3, 1], [0, 2]) if dist.get_rank() % 2 else ([0, 2], [3, 1])
         with pytest.raises(pk.ShardingError, match="only on the mesh's ranks"):
-            pk.shard(MLP(), pk.ShardingPlan(pk.Mesh(tp=2).with_ranks(other), STYLES))
-        twins = train(MLP, pk.ShardingPlan(pk.Mesh(tp=2).with_ranks(mine), STYLES), features(3, 17))
+            pk.shard(MLP(), pk.ShardingPlan(in_order(pk.Mesh(tp=2), other), STYLES))
+        twins = train(MLP, pk.ShardingPlan(in_order(pk.Mesh(tp=2), mine), STYLES), features(3, 17))
         twins.backward()
         expected = nn.utils.clip_grad_norm_(twins.oracle.parameters(), 1)
         torch.testing.assert_close(pk.clip_grad_norm_(twins.model.parameters(), 1), expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +14,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 # Parts of module names that torch's wrappers add, and that state dicts or users leave out.
 WRAPPER_NAMES = frozenset({"_checkpoint_wrapped_module", "_orig_mod"})
+
+TAKES_ANY_RANK_ORDER = "sort_ranks" in inspect.signature(torch.distributed.new_group).parameters
 
 
 def replicate_unit(module: nn.Module, **options: Any) -> None:

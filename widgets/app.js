@@ -35,10 +35,9 @@ export function createApp(host) {
     whatIf.message,
     pane,
   );
-  // JupyterLab would otherwise take "0 0" in our panels for "restart the kernel".
   const element = html(
     "div",
-    { class: "pk-explorer", "data-lm-suppress-shortcuts": "true" },
+    { class: "pk-explorer", onkeydown: keepPlainKeys },
     header,
     html("div", { class: "pk-body" }, tree.element, main),
   );
@@ -158,6 +157,12 @@ export function createApp(host) {
   return { element, open, follow, close: () => resizes.disconnect() };
 }
 
+/** JupyterLab would take "d d" on anything in focus for "delete this cell". Chords such as Ctrl+S get through. */
+function keepPlainKeys(event) {
+  const isChord = event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
+  if (!isChord) event.stopPropagation();
+}
+
 function noticeOf(error) {
   return html("p", { class: "pk-notice", role: "alert" }, error.message);
 }
@@ -186,12 +191,12 @@ function headerOf({ title, meshes, facts }) {
     place > 0 && html("span", { class: "pk-muted" }, "→"),
     html("span", { class: "pk-mesh-name" }, name),
   ];
-  const fact = ([value, what]) => html("div", null, html("dd", null, value), html("dt", null, what));
+  const fact = ([value, what]) => html("div", null, html("strong", null, value), html("span", null, what));
   return [
     svg("svg", { width: 24, height: 24, "aria-hidden": "true" }, tiles.map(tile)),
     html("strong", null, title),
     html("div", { class: "pk-meshes" }, meshes.map(mesh)),
-    html("dl", { class: "pk-facts" }, facts.map(fact)),
+    html("div", { class: "pk-facts" }, facts.map(fact)),
   ];
 }
 

@@ -50,12 +50,11 @@ export function dataTable(name, columns, rows) {
   );
 }
 
-/** Runs the action that is listed for a key, and keeps that key from the notebook around us. */
+/** A key listener that runs the action listed for the key. */
 export function keys(actions) {
   return (event) => {
     if (!Object.hasOwn(actions, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
-    event.stopPropagation();
     actions[event.key](event);
   };
 }

@@ -9,7 +9,6 @@ export function createControls(side, firstView, actions) {
   const rank = html("input", {
     type: "number",
     min: 0,
-    placeholder: "rank",
     "aria-label": "Go to rank",
     title: "Go to a rank",
     onchange: goToRank,
@@ -25,7 +24,7 @@ export function createControls(side, firstView, actions) {
     "div",
     { class: "pk-controls" },
     showing,
-    rank,
+    html("label", null, "Rank", rank),
     html("span", { class: "pk-joined" }, zoomOut, zoomIn, fit),
   );
   const plane = html("div", { class: "pk-plane", hidden: view.shape.length < 3 });

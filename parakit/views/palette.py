@@ -1,7 +1,7 @@
 """The colours of every view."""
 
 # Mostly Paul Tol's "light" scheme: apart under the common colour blindnesses, and dark labels read on all.
-RANK_COLOURS = ("#77AADD", "#EE8866", "#44BB99", "#EEDD88", "#FFAABB", "#99DDFF", "#BBCC33", "#A37CC0")
+RANK_COLOURS = ("#77AADD", "#EE8866", "#44BB99", "#EEDD88", "#FFAABB", "#99DDFF", "#BBCC33", "#9C7BE0")
 
 INK, MUTED, RULE, PANEL, PAPER = "#1B2230", "#5D6778", "#D3D8E0", "#F1F3F7", "#FFFFFF"
 MANY_RANKS, ALERT = "#A9B4C6", "#B3261E"

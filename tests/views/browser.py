@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-PATIENCE = 120
+PATIENCE = 90
 
 
 def find_browser():
@@ -35,15 +35,19 @@ def chromium():
 
 
 class WatchedPage:
-    """A page that notes its errors, and refuses and notes every request that leaves `home`."""
+    """A page that notes its errors and messages, and refuses and notes every request that leaves `home`."""
 
     def __init__(self, browser, home, **options):
         self.page = browser.new_page(**{"viewport": {"width": 1240, "height": 1000}, **options})
         self.page.set_default_timeout(PATIENCE * 1000)
-        self.errors, self.strays = [], []
+        self.errors, self.strays, self.message_sizes = [], [], []
+        self.page.on("websocket", lambda socket: socket.on("framereceived", self._note_size))
         self.page.on("pageerror", lambda error: self.errors.append(str(error)))
         self.page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         self.page.route(lambda url: not url.startswith((home, f"blob:{home}")), self._refuse)
+
+    def _note_size(self, message):
+        self.message_sizes.append(len(message))
 
     def _refuse(self, route):
         self.strays.append(route.request.url)

@@ -34,3 +34,49 @@ def decoder(mesh, *, layers, width, hidden, keys, vocabulary, tied, dtype="float
 
 def resharding(saved_mesh, target_mesh, sizes):
     return pk.plan_load(decoder(saved_mesh, **sizes), decoder(target_mesh, **sizes))
+
+
+HOSTILE_NAMES = [
+    "<img src=x onerror='window.broken=1'>",
+    "</script><script>window.broken=1</script>",
+    "<!-- {{content}} {i} &amp; \"'\\",
+    r"$\frac{1}{$ and $x^2$",
+    "line\nbreak\x1b[31m",
+    "权重.😀",
+    "__proto__",
+    "",
+]
+
+
+def oddities():
+    """One tensor of each kind that is hard to draw."""
+    square, line, spec = pk.Mesh(dp=2, tp=2), pk.Mesh(dp=4), pk.TensorSpec
+    patches = {0: [pk.Box((0, 0), (1, 9)), pk.Box((1, 0), (8, 2))], 2: [pk.Box((1, 2), (8, 7))], 3: []}
+    return {
+        "uneven": spec((10, 6), "float32", pk.Layout(square, ("tp", "dp"))),
+        "empty": spec((5, 2), "float32", pk.Layout(line, "dp")),
+        "replicated": spec((120,), "bfloat16", pk.Layout(square, "tp")),
+        "partial": spec((8, 6), "float32", pk.Layout(square, "dp"), partial="tp"),
+        "scalar": spec((), "int64", pk.Layout(square)),
+        "nothing": spec((0, 4), "float32", pk.Layout(line, "dp")),
+        "tall": spec((128256, 64), "float32", pk.Layout(line.with_ranks([2, 3, 0, 1]), "dp")),
+        "experts": spec(
+            (4, 16, 3, 32), "float32", pk.Layout(pk.Mesh(ep=2, dp=2, tp=2), "ep", "dp", None, "tp")
+        ),
+        "irregular": spec((9, 9), "float32", pk.Layout.from_boxes(patches)),
+    }
+
+
+def misfit():
+    """A plan with one problem of each kind, beside a tensor that loads."""
+    old, new = pk.Layout(pk.Mesh(dp=4), "dp"), pk.Layout(pk.Mesh(dp=3), "dp")
+    saved = {
+        name: pk.TensorSpec((12, 4), "float32", old) for name in ("fine", "grown", "narrowed", "old_name")
+    }
+    target = {
+        "fine": pk.TensorSpec((12, 4), "float32", new),
+        "grown": pk.TensorSpec((16,), "float32", new),
+        "narrowed": pk.TensorSpec((12, 4), "bfloat16", new),
+        "new_name": pk.TensorSpec((12, 4), "float32", new),
+    }
+    return pk.plan_load(saved, target)

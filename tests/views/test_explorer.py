@@ -1,0 +1,162 @@
+import base64
+import json
+import random
+import zlib
+
+import pytest
+
+import parakit as pk
+from parakit.views.folding import fold
+from tests.views.examples import HOSTILE_NAMES, SMOLLM2, decoder, misfit, oddities, resharding
+
+SQUARE = pk.Mesh(dp=2, tp=2)
+SMALL = {**SMOLLM2, "layers": 3}
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def explorer():
+    return pk.explore(resharding(SQUARE, SQUARE, SMALL))
+
+
+def target_of(explorer):
+    names = {}
+    exec(explorer.code, names)
+    return names["target"]
+
+
+def ask(explorer, *question):
+    """What the browser would be sent for a question."""
+    sent = []
+    explorer.send = sent.append
+    explorer._reply(explorer, {"id": 0, "question": question, "revision": explorer._opening["revision"]}, [])
+    return sent, json.loads(zlib.decompress(base64.b64decode("".join(message["part"] for message in sent))))
+
+
+def test_a_new_mesh_keeps_the_axes_that_it_has_and_loses_nothing_on_the_way_back(explorer):
+    original = explorer.plan
+    explorer.set_mesh("3")
+    assert explorer.plan.reads(1) == resharding(SQUARE, pk.Mesh(dp=3), SMALL).reads(1)
+    explorer.set_mesh("dp = 4 × tp = 3")
+    assert explorer.plan.target == decoder(pk.Mesh(dp=4, tp=3), **SMALL)
+    explorer.set_mesh(pk.Mesh(fsdp=5))
+    assert {spec.layout for spec in explorer.plan.target.values()} == {pk.Layout(pk.Mesh(fsdp=5), "fsdp")}
+    explorer.reset()
+    assert explorer.plan is original
+
+
+@pytest.mark.parametrize(("scope", "count"), [("tensor", 1), ("layers", 3), ("all", 30)])
+def test_a_layout_applies_to_its_scope_and_the_code_gives_the_same_plan(explorer, scope, count):
+    before = explorer.plan.target
+    explorer.set_layout(UP, "None, ('dp', 'tp')", scope=scope)
+    plan = explorer.plan
+    assert sum(spec != before[name] for name, spec in plan.target.items()) == count
+    assert plan.target[UP].layout == pk.Layout(SQUARE, None, ("dp", "tp"))
+    again = pk.plan_load(plan.source, target_of(explorer))
+    assert (again.target, again.target.ties) == (plan.target, plan.target.ties)
+    assert sorted(again.reads(3)) == sorted(plan.reads(3))
+
+
+def test_ties_and_optimizer_state_follow_an_edited_layout():
+    specs = decoder(SQUARE, **SMALL)
+    specs["moment"], specs["step"] = specs["lm_head.weight"], pk.TensorSpec((), "float32", pk.Layout(SQUARE))
+    saved = pk.plan_save(specs)
+    saved.follows = dict.fromkeys(["moment", "step"], "model.embed_tokens.weight")
+    explorer = pk.explore(saved)
+    explorer.set_layout("lm_head.weight", pk.Layout(SQUARE, None, "tp"))
+    changed = {name for name, spec in explorer.plan.target.items() if spec != specs[name]}
+    assert changed == {"lm_head.weight", "model.embed_tokens.weight", "moment"}
+
+
+def test_an_edit_keeps_what_the_plan_allowed_and_what_it_refused():
+    plan = misfit()
+    explorer = pk.explore(pk.plan_load(plan.source, plan.target, cast=True))
+    explorer.set_mesh("dp=2")
+    assert {problem.kind for problem in explorer.plan.problems} == {"shape", "missing", "unexpected"}
+    assert {read.name for read in explorer.plan.reads(0)} == {"fine", "narrowed"}
+
+
+def test_the_code_holds_any_names_meshes_and_layouts():
+    specs = {name: pk.TensorSpec(spec.shape, spec.dtype, spec.layout) for name, spec in oddities().items()}
+    odd_mesh = pk.TensorSpec((4,), "int8", pk.Layout(pk.Mesh({"class": 2, "a b": 1}), "class"))
+    specs |= {f"{name}.{n}.{m}": odd_mesh for name in HOSTILE_NAMES for n in (0, 1, 5) for m in (2, 3)}
+    specs |= dict.fromkeys(["gap.0.0", "gap.1.1", "gap.01.1"], odd_mesh)
+    assert target_of(pk.explore(specs)) == specs
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda it: it.set_mesh("dp=two"), "'dp=two' is not an axis with a size"),
+        (lambda it: it.set_mesh(""), "Write a mesh like this"),
+        (lambda it: it.set_mesh("dp=2, dp=2"), "comes twice"),
+        (lambda it: it.set_mesh("dp=-1"), "at least 1"),
+        (lambda it: it.set_mesh("dp=99999999999"), "takes up to 131,072"),
+        (lambda it: it.set_mesh(4), "Expected a Mesh"),
+        (lambda it: it.set_layout(UP, "(dp, tp"), "Cannot read the layout"),
+        (lambda it: it.set_layout(UP, "dp, dp"), "splits two dims"),
+        (lambda it: it.set_layout(UP, "None, None, dp"), "has only 2 dims"),
+        (lambda it: it.set_layout(UP, "dp", scope="some"), "scope='some' is unknown"),
+        (lambda it: setattr(it, "plan", 3), "Cannot draw a int"),
+        (lambda it: setattr(it, "plan", {}), "has no tensors"),
+        (lambda it: setattr(it, "selection", {"ranks": 1}), "A selection is a name"),
+        (lambda it: setattr(it, "selection", {"rank": 4}), "Rank 4 is not in"),
+        (lambda it: setattr(it, "selection", {"box": 9}), "box cannot be 9"),
+        (lambda it: setattr(it, "selection", {"box": 0, "rank": 3}), "does not have shard 0"),
+        (lambda it: setattr(it, "selection", {"rank": 0, "side": "saved"}), "'chunk' or 'shard'"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(explorer, edit, message):
+    before = explorer.plan, explorer.selection, explorer.code
+    with pytest.raises(pk.ShardingError, match=message):
+        edit(explorer)
+    assert (explorer.plan, explorer.selection, explorer.code) == before
+
+
+def test_an_edit_that_would_fill_the_memory_is_refused():
+    mesh = pk.Mesh(dp=4096)
+    explorer = pk.explore({"w": pk.TensorSpec((4096, 4096), "float32", pk.Layout(mesh, "dp"))})
+    with pytest.raises(pk.ShardingError, match="16,777,216 different pieces"):
+        explorer.set_layout("w", "None, dp")
+
+
+def test_the_selection_survives_an_edit_as_far_as_it_can(explorer):
+    heard = []
+    explorer.observe(lambda change: heard.append(change.new), "selection")
+    explorer.selection = {"tensor": "1.mlp.up_proj.weight", "box": 2}
+    explorer.set_mesh("dp=2")
+    explorer.set_mesh("dp=1")
+    assert [tuple(selection.values()) for selection in heard] == [
+        (UP, "shard", 1, 2),
+        (UP, "shard", 1, None),
+        (UP, None, None, None),
+    ]
+
+
+def test_the_table_has_the_bytes_of_the_plan(explorer):
+    explorer.set_mesh("dp=3, tp=2")
+    expected = explorer.plan.to_frame(by="tensor")
+    table = explorer.to_frame().loc[expected.index]
+    assert (
+        table[["bytes_needed", "bytes_read"]].to_numpy().tolist()
+        == expected[["bytes", "bytes_read"]].to_numpy().tolist()
+    )
+
+
+def test_an_answer_of_any_size_goes_in_messages_under_2_mb():
+    spec, noise = oddities()["uneven"], random.Random(0)
+    names = [noise.randbytes(1000).hex() for _ in range(1300)]
+    explorer = pk.explore(dict.fromkeys(names, spec))
+    sent, overview = ask(explorer, "overview")
+    assert [folded["names"] for folded in overview["folds"]] == [[name] for name in names]
+    sizes = [len(json.dumps(message)) for message in (explorer.get_state(), *sent)]
+    assert max(sizes) < 2_000_000 < sum(sizes)
+
+
+def test_layers_fold_only_with_their_like():
+    kinds = {f"layers.{n}.w": n < 3 for n in range(5)} | {"layers.0.experts.0": 0, "layers.0.experts.2": 0}
+    assert [folded.label for folded in fold(kinds)] == [
+        "layers.[0–2].w",
+        "layers.[3–4].w",
+        "layers.0.experts.[0, 2]",
+    ]

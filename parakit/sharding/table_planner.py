@@ -35,11 +35,11 @@ def plan_tables(
     demands, the largest first. The others are spread over the ranks. The budget counts each trainable
     weight `copies` times: 1 is the weights alone, 2 adds their gradients, and 4 adds Adam's moments.
 
-    >>> sizes = {"users": 1000, "items": 100, "shops": 50}
+    >>> sizes = {"users": 1000, "films": 100, "shops": 50}
     >>> with torch.device("meta"):
     ...     tables = torch.nn.ModuleDict({name: torch.nn.Embedding(n, 8) for name, n in sizes.items()})
     >>> pk.plan_tables(tables, pk.Mesh(dp=2), budget=20_000)
-    {'users': Rowwise('dp'), 'items': Tablewise(0), 'shops': Tablewise(1)}
+    {'users': Rowwise('dp'), 'films': Tablewise(0), 'shops': Tablewise(1)}
     """
     if not isinstance(model, nn.Module) or not isinstance(mesh, Mesh):
         raise ShardingError("plan_tables takes a model, a mesh and a budget, in this order.")

@@ -100,17 +100,17 @@ def _is_path(name: Any, path: Any) -> bool:
 
 def nest(leaves: dict[str, Any], paths: dict[str, Path]) -> dict[Any, Any]:
     """The state as it was before DCP flattened it. A step of a path is a key, or an index into a list."""
-    root: Any = TextKeyed()
+    root = TextKeyed()
     for name, leaf in leaves.items():
         *steps, last = paths.get(name, (name,))
-        node = root
+        node: Any = root
         for step in steps:
-            node = node.setdefault(step, TextKeyed())
+            node = dict.setdefault(node, step, TextKeyed())
             if not isinstance(node, TextKeyed):
                 break
         if not isinstance(node, TextKeyed) or last in node:
             raise ValueError(f"it has {name!r} both as a value and as a container")
-        node[last] = leaf
+        node[last] = leaf  # type: ignore[index]  # an index, until its dict becomes a list
     return dict(_with_lists(root, len(leaves) + 1000))
 
 

@@ -40,7 +40,7 @@ def test_from_pretrained_loads_an_exported_training_state(tmp_path, tied):
 def load_sharded(folder):
     import psutil
     from transformers import AutoConfig, LlamaForCausalLM
-    from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
     from tests.checkpoint.foreign.support import count_reads
 
@@ -48,9 +48,6 @@ def load_sharded(folder):
     before = psutil.Process().memory_info().rss
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
-    model.model.rotary_emb = LlamaRotaryEmbedding(
-        config
-    )  # its buffers are computed, so no checkpoint has them
     pk.shard(model, pk.ShardingPlan(pk.Mesh(dp=4), fully_shard="dp", units={LlamaDecoderLayer}))
     with pytest.MonkeyPatch.context() as patch:
         reads = count_reads(patch)

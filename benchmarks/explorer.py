@@ -36,7 +36,8 @@ _CLICK_SHARD = """async (down) => {
     const before = find(".pk-summary").textContent;
     const { x, y, width, height } = find("[data-panel=Target] .pk-frame").getBoundingClientRect();
     const click = new MouseEvent("click", { clientX: x + width / 3, clientY: y + height * down });
-    return timed(() => find("[data-panel=Target]").dispatchEvent(click), () => find(".pk-summary").textContent !== before);
+    const hasChanged = () => find(".pk-summary").textContent !== before;
+    return timed(() => find("[data-panel=Target]").dispatchEvent(click), hasChanged);
 }"""
 _CLICK_TENSOR = """(name) => {
     const row = [...document.querySelectorAll(".pk-row-name")].find((row) => row.textContent === name);

@@ -12,7 +12,8 @@ from tests.views.browser import WatchedPage, chromium, jupyter_lab, run_command,
 OPENING = """
 import parakit as pk
 from tests.views.examples import *
-explorer = pk.explore(resharding(pk.Mesh(dp=2, tp=2), pk.Mesh(dp=3), SMOLLM2), tensor="0.mlp.down_proj.weight")
+plan = resharding(pk.Mesh(dp=2, tp=2), pk.Mesh(dp=3), SMOLLM2)
+explorer = pk.explore(plan, tensor="0.mlp.down_proj.weight")
 explorer.selection = {"rank": 1}
 explorer
 """
@@ -35,7 +36,7 @@ def main() -> None:
         page.locator(".pk-explorer").screenshot(path=images / "explorer.png")
 
         run_command(page, "apputils:change-theme", theme="JupyterLab Dark")
-        page.wait_for_selector("body[data-jp-theme-light=false]")
+        page.wait_for_selector("body[data-jp-theme-light=false]", state="attached")
         page.wait_for_selector("#jupyterlab-splash", state="detached")
         run_in_kernel(page, AT_SCALE)
         page.get_by_text("(dp=403)").wait_for()

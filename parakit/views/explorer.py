@@ -191,7 +191,9 @@ class Explorer(anywidget.AnyWidget):
         from parakit.views.figures.pages import Focus, survey_page
 
         rank = self.selection["rank"] if self.selection["side"] == "shard" else None
-        data, metadata = survey_page(self._survey, self.selection["tensor"], Focus(rank=rank)).bundle()
+        data, metadata = survey_page(
+            self._survey, self.selection["tensor"], Focus(rank=rank), costs=False
+        ).bundle()
         if hasattr(get_ipython(), "kernel"):
             view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
             data["application/vnd.jupyter.widget-view+json"] = view

@@ -7,16 +7,17 @@ from tests.views.browser import PATIENCE
 expect.set_options(timeout=PATIENCE * 1000)
 
 _TABLE = """(table) => [...table.tBodies[0].rows].map((row) => [...row.cells].map(
-    (cell) => cell.querySelector("[title]")?.title ?? cell.querySelector(".pk-rank")?.textContent ?? cell.textContent
+    (cell) => cell.querySelector("[title]")?.title ?? (cell.querySelector(".pk-rank") ?? cell).textContent
 ))"""
 _CLASHES = """(root) => [...root.querySelectorAll("svg")].flatMap((drawing) => {
-    const texts = [...drawing.querySelectorAll("text")].map((text) => [text.textContent, text.getBoundingClientRect()]);
-    const shown = texts.filter(([, box]) => box.width);
+    const texts = [...drawing.querySelectorAll("text")].filter((text) => text.getBoundingClientRect().width);
+    const shown = texts.map((text) => [text.textContent, text.getBoundingClientRect()]);
     const frame = drawing.getBoundingClientRect();
     const shared = (a, b, low, high) => Math.min(a[high], b[high]) - Math.max(a[low], b[low]);
     // A line's box is taller than its letters.
     const clash = (a, b) => shared(a, b, "left", "right") > 1 && shared(a, b, "top", "bottom") > 2;
-    const cut = (box) => shared(box, frame, "left", "right") < box.width - 1.5 || shared(box, frame, "top", "bottom") < box.height - 2;
+    const cut = (box) => shared(box, frame, "left", "right") < box.width - 1.5
+        || shared(box, frame, "top", "bottom") < box.height - 2;
     return shown.flatMap(([text, box], at) => [
         ...(cut(box) ? [[text, "the edge"]] : []),
         ...shown.slice(at + 1).filter(([, other]) => clash(box, other)).map(([other]) => [text, other]),

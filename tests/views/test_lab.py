@@ -72,11 +72,8 @@ def test_a_clicked_shard_shows_the_reads_of_the_plan_and_reaches_python(root):
     point_at(root, "Target", 0.5)
     expect(root.locator(".pk-summary")).to_contain_text("loads [192:384, 0:1536]")
     assert rows_of(root, "Pieces") == expected_rows(smollm2(pk.Mesh(dp=3)), DOWN, [1])
-    wait_for_kernel(
-        root.page,
-        "explorer.selection, heard",
-        f"{dict(tensor=DOWN, side='shard', rank=1, box=1)} ['selection']",
-    )
+    selection = {"tensor": DOWN, "side": "shard", "rank": 1, "box": 1}
+    wait_for_kernel(root.page, "explorer.selection, heard", f"{selection} ['selection']")
 
 
 def test_an_edited_mesh_is_replanned_and_its_code_gives_the_same_target(root):

@@ -22,7 +22,7 @@ def draw_mesh(
     columns, rows = grid.size
     cell = min((area.width - _GUTTER) / columns, (area.height - _GUTTER) / rows, largest_cell)
     left, top = area.left + (_GUTTER if grid.down else 0), area.top + _GUTTER
-    gap = min(cell / 10, 2) if cell > 3 else 0
+    gap = min(max(cell / 10, 0.5), 2) if cell > 2 else 0
     sides = np.full(mesh.size, cell - gap)
     cells = np.stack([left + grid.columns * cell, top + grid.rows * cell, sides, sides], axis=1)
     hollow = np.isin(mesh.ranks, list(idle))

@@ -53,7 +53,7 @@ def tensor_page(scene: Scene, facts: str, focus: Focus) -> Picture:
     )
 
 
-def survey_page(survey: Survey, name: str, focus: Focus) -> Picture:
+def survey_page(survey: Survey, name: str, focus: Focus, *, costs: bool = True) -> Picture:
     sheet, scene, room = Sheet(WIDTH), survey.scene(name), WIDTH - 2 * MARGIN
     y = draw_title(sheet, survey.title, " → ".join(survey.meshes), survey.facts)
     if survey.problems:
@@ -61,7 +61,7 @@ def survey_page(survey: Survey, name: str, focus: Focus) -> Picture:
     sheet.heading(MARGIN, y + 6, name, text.tensor_facts(scene), room)
     area = Area(MARGIN, y + 22, room, _PANEL_HEIGHT)
     overlaps = isinstance(survey, LoadSurvey) and scene.transfer is not None and scene.spec.numel > 0
-    has_costs = any(series.any() for series in survey.bytes_by_rank.values())
+    has_costs = costs and any(series.any() for series in survey.bytes_by_rank.values())
     if survey.kind == "model":
         bottom = _draw_alone(sheet, area._replace(width=room * 0.62), scene, focus)
         area = Area(MARGIN + room * 0.62 + GAP, area.top, room * 0.38 - GAP, _PANEL_HEIGHT + 18)

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, get_font
 from matplotlib.text import Text
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from parakit.views.palette import INK, MUTED, PAPER, RULE
 from parakit.views.text import printable
@@ -57,8 +58,11 @@ class Picture(Figure):
 
     def bundle(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The data and the metadata of a notebook's output."""
-        png = io.BytesIO()
-        FigureCanvasAgg(self).print_png(png, metadata={"Software": None})
+        canvas, png = FigureCanvasAgg(self), io.BytesIO()
+        canvas.draw()
+        # Flat colours suit a palette, which makes a stored picture about a third of the size.
+        image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+        image.quantize(method=Image.Quantize.FASTOCTREE).save(png, "png")
         size = {"width": round(self.get_figwidth() * _SCREEN_DPI)}
         data = {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": self.facts}
         return data, {"image/png": size}
@@ -94,7 +98,8 @@ class Sheet:
 
     def __init__(self, width: float) -> None:
         self.width = width
-        self.figure = Picture(dpi=_DPI, facecolor=PAPER, layout="none")
+        self.figure = Picture(dpi=_DPI, facecolor=PAPER)
+        self.figure.set_layout_engine("none")
         self._axes = self.figure.add_axes((0, 0, 1, 1))
         self._axes.set_axis_off()
         self._layer = 0

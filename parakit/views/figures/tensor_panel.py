@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib.colors import to_rgba_array
@@ -33,7 +34,8 @@ def draw_side(sheet: Sheet, area: Area, side: Side, plane: Plane, lit: BoxArray 
         return
     shards, shown = side.shards, plane.visible(side.shards.boxes)
     places = plane.place(shards.boxes.take(shown), area)
-    cards, colours, fronts = [], [], []
+    colours: list[str] = []
+    cards, fronts = [], []
     for index, place in zip(shown.tolist(), places, strict=True):
         # Replicas lie behind each other like a deck of cards.
         holders = shards.holders(index)[:_MOST_CARDS]
@@ -127,7 +129,7 @@ def _element_grid(sheet: Sheet, area: Area, plane: Plane) -> None:
 
 
 def _ticks(sheet: Sheet, area: Area, plane: Plane, boxes: BoxArray) -> None:
-    style = {"size": _TICK_SIZE, "colour": MUTED}
+    write = partial(sheet.text, size=_TICK_SIZE, colour=MUTED)
     for dim, down in zip(plane.dims, (True, False), strict=False):
         start, size = plane.window.offsets[dim], plane.window.sizes[dim]
         edges = np.unique(np.clip([*boxes.offsets[:, dim], start, start + size], start, start + size))
@@ -137,7 +139,7 @@ def _ticks(sheet: Sheet, area: Area, plane: Plane, boxes: BoxArray) -> None:
             kept = spaced(ys.tolist(), [_TICK_SIZE + 2.5] * len(ys))
             sheet.lines(((area.left - 3, ys[i], area.left, ys[i]) for i in kept), RULE)
             for i in kept:
-                sheet.text(area.left - 5, ys[i], texts[i], align="right", **style)
+                write(area.left - 5, ys[i], texts[i], align="right")
         else:
             xs = area.left + (edges - start) / size * area.width
             widths = np.array([text_width(text, _TICK_SIZE) for text in texts])
@@ -145,4 +147,4 @@ def _ticks(sheet: Sheet, area: Area, plane: Plane, boxes: BoxArray) -> None:
             kept = spaced(centres.tolist(), (widths + 6).tolist())
             sheet.lines(((xs[i], area.bottom, xs[i], area.bottom + 3) for i in kept), RULE)
             for i in kept:
-                sheet.text(centres[i], area.bottom + 9, texts[i], align="center", **style)
+                write(centres[i], area.bottom + 9, texts[i], align="center")

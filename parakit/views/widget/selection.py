@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,8 @@ def complete(survey: Survey, selection: Any, open_tensor: str | None = None) -> 
     selection = {"tensor": selection} if isinstance(selection, str) else selection
     if not isinstance(selection, Mapping) or set(selection) - set(_KEYS):
         raise ShardingError(f"A selection is a name, or a dict with some of {_KEYS}, not {selection!r}.")
-    tensor, role, rank, box = map(selection.get, _KEYS)
+    given: list[Any] = [selection.get(key) for key in _KEYS]
+    tensor, role, rank, box = given
     name = survey.find(open_tensor if tensor is None else tensor)
     if rank is None and box is None:
         return {"tensor": name, "side": None, "rank": None, "box": None}
@@ -39,4 +39,4 @@ def complete(survey: Survey, selection: Any, open_tensor: str | None = None) -> 
         rank = holders[0] if rank is None else rank
     elif rank not in mesh:
         raise ShardingError(f"Rank {rank!r} is not in {mesh}, where the {role}s of {name!r} lie.")
-    return {"tensor": name, "side": role, "rank": operator.index(rank), "box": box}
+    return {"tensor": name, "side": role, "rank": int(rank), "box": box}

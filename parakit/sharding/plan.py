@@ -17,9 +17,11 @@ from parakit.geometry.spec import ModelSpecs
 from parakit.geometry.text import format_ranks
 from parakit.planning.dry_run import DryRun
 from parakit.sharding.estimate import estimate
+from parakit.sharding.marks import plan_of
 from parakit.sharding.resolution import resolve
 from parakit.sharding.styles import Colwise, Rowwise, Style, Tablewise
 from parakit.sharding.units import ModuleRule, check_rule
+from parakit.tensors.describe import specs_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +101,8 @@ class ShardingPlan:
 
     def specs(self, model: nn.Module) -> ModelSpecs:
         """What `shard` will do to each tensor of the state dict. The model may be on the meta device."""
+        if isinstance(model, nn.Module) and plan_of(model) == self:
+            return specs_of(model)
         return resolve(model, self).specs()
 
     def dry_run(

@@ -246,4 +246,6 @@ def _join_unit(placed: Placed, unit: nn.Module, plan: ShardingPlan) -> None:
     placed.unit = unit
     if plan.fully_shard is not None:
         rows, *rest = split.dims or ((),)
-        placed.layout = Layout(plan.mesh, (*rows, plan.fully_shard), *rest)
+        # Inside an axis of one rank is the same as outside it, and torch records the latter.
+        nested = (*rows, plan.fully_shard) if plan.mesh.axis_size(rows) > 1 else (plan.fully_shard, *rows)
+        placed.layout = Layout(plan.mesh, nested, *rest)

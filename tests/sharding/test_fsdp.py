@@ -69,6 +69,16 @@ def test_data_parallel_plans(run_ranks):
     run_ranks(4, cases)
 
 
+def test_axes_of_one_rank(run_ranks):
+    def cases():
+        for mesh in (pk.Mesh(rep=1, dp=2, tp=1), pk.Mesh(rep=1, dp=1, tp=2), pk.Mesh(rep=2, dp=1, tp=1)):
+            plan = pk.ShardingPlan(mesh, MLP_STYLES, fully_shard="dp", replicate="rep", grad_reduce="sum")
+            twins = train(MLP, plan, features(3, 17))
+            assert plan.specs(twins.model) == twins.specs
+
+    run_ranks(2, cases)
+
+
 def test_hsdp_over_tensor_parallelism(run_ranks):
     def case():
         plan = on_grid(megatron(fused=True), pk.Mesh(rep=2, dp=2, tp=2), replicate="rep")

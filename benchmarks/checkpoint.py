@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 import parakit as pk
 from benchmarks import checkpoint_peers as peers
+from parakit.tensors.dtensor import from_local
 from tests.ranks import run_ranks
 
 OURS, DCP, SAFETENSORS, TC, FLOOR = "parakit", "DCP", "DCP safetensors", "torch-checkpointing", "floor"
@@ -70,15 +71,16 @@ def shapes_of(model: str, layers: int = 12) -> dict[str, tuple[int, ...]]:
     return {"embed": (33280, 1024), **shapes, "head": (33280, 1024)}
 
 
-def make_state(model: str, dim: int | None, layers: int = 12) -> dict[str, Any]:
+def split_along(dim: int, shape: tuple[int, ...]) -> pk.Layout:
+    return pk.Layout(pk.Mesh(dp=dist.get_world_size()), *[None] * min(dim, len(shape) - 1), "dp")
+
+
+def make_state(model: str, dim: int | None) -> dict[str, Any]:
     """Tensors split along `dim`, or whole. Equal on every rank, and in every layout."""
-    mesh, state = pk.Mesh(dp=dist.get_world_size()), {}
-    for index, (name, shape) in enumerate(shapes_of(model, layers).items()):
+    state = {}
+    for index, (name, shape) in enumerate(shapes_of(model).items()):
         whole = torch.arange(torch.Size(shape).numel(), dtype=torch.float32).view(shape).add_(index)
-        dims = [None] * min(dim or 0, len(shape) - 1)
-        state[name] = (
-            whole if dim is None else pk.distribute(whole, pk.Layout(mesh, *dims, "dp"), source=None)
-        )
+        state[name] = whole if dim is None else pk.distribute(whole, split_along(dim, shape), source=None)
     return state
 
 
@@ -177,9 +179,15 @@ class Bench:
 
     def memory(self, layers: int) -> dict[str, float]:
         """The most that any rank's peak resident memory rises, in MB, in each operation."""
-        path, rises = f"{self.folder}/out", {}
+        path, rises, shapes = f"{self.folder}/out", {}, shapes_of("decoder", layers)
+        # Both layouts are views of one buffer: temporaries would leave a heap that hides a rise.
+        counts = [torch.Size(shape).numel() // dist.get_world_size() for shape in shapes.values()]
+        parts = torch.ones(sum(counts)).split(counts)
         for dim, operations in ((0, ["save", "load"]), (1, ["reshard"])):
-            state = make_state("decoder", dim, layers)
+            state = {}
+            for (name, shape), part in zip(shapes.items(), parts, strict=True):
+                spec = pk.TensorSpec(shape, "float32", split_along(dim, shape))
+                state[name] = from_local(part.view(spec.boxes(dist.get_rank())[0].sizes), spec)
             for operation in operations:
                 Path("/proc/self/clear_refs").write_text("5")
                 start = _peak_bytes()
@@ -187,7 +195,6 @@ class Bench:
                 rise = torch.tensor((_peak_bytes() - start) / 1e6)
                 dist.all_reduce(rise, dist.ReduceOp.MAX)
                 rises[operation] = rise.item()
-            del state
         self.clear()
         return rises
 

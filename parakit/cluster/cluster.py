@@ -57,6 +57,10 @@ class Cluster:
     [0, 10]
     """
 
+    _settings: Settings
+    _serial: int
+    _finalizer: Callable[[], object]
+
     def __init__(
         self,
         world_size: int,

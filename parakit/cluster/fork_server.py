@@ -22,7 +22,8 @@ def serve(requests: socket.socket, notebook_pid: int) -> None:
     try:
         # A fork of the notebook can keep its sockets open, so their end is not the only sign.
         while os.getppid() == notebook_pid:
-            ready = select.select([requests, *children], [], [], _POLL_SECONDS if children else 0.5)[0]
+            watched: list[socket.socket | Child] = [requests, *children]
+            ready = select.select(watched, [], [], _POLL_SECONDS if children else 0.5)[0]
             dismissed = [child for child in children if child in ready]
             for child in dismissed:
                 child.kill()

@@ -74,8 +74,9 @@ class Child:
         self._report(os.waitpid(self._pid, 0)[1])
 
     def close(self) -> None:
-        for opened in (self.keeper.socket, *self._streams):
-            opened.close()
+        self.keeper.socket.close()
+        for stream in self._streams:
+            stream.close()
 
     def _become_rank(self, rank: Channel, not_inherited: list[Any]) -> None:
         from parakit.cluster.rank import main

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from typing import IO
 
 from parakit.cluster.hub import Connections
 from parakit.cluster.messages import Settings
@@ -43,7 +44,7 @@ class _ForkServer:
         weakref.finalize(self, _release, self.requests, self.log).atexit = False
 
 
-def _release(*opened: socket.socket) -> None:
+def _release(*opened: socket.socket | IO[bytes]) -> None:
     for each in opened:
         each.close()
 

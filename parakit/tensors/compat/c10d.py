@@ -127,7 +127,8 @@ def intercept_groups(
         requests[name] = GroupRequest(name, members, backend, name.isdigit() and dist.is_initialized())
         try:
             announce(requests[name])
-            group, store = stock_helper(**{**given, "backend": dist.Backend(_PLUGIN), "device_id": None})
+            given.update(backend=dist.Backend(_PLUGIN), device_id=None)
+            group, store = stock_helper(**given)
         finally:
             del requests[name]
         if isinstance(group, PythonGroup):

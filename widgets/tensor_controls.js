@@ -23,7 +23,6 @@ export function createControls(side, firstView, actions) {
   const element = html(
     "div",
     { class: "pk-controls" },
-    showing,
     html("label", null, "Rank", rank),
     html("span", { class: "pk-joined" }, zoomOut, zoomIn, fit),
   );
@@ -85,5 +84,5 @@ export function createControls(side, firstView, actions) {
   }
 
   if (!plane.hidden) drawPlane();
-  return { element, plane, show, showSelection };
+  return { element, showing, plane, show, showSelection };
 }

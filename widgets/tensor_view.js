@@ -179,6 +179,7 @@ export function createTensorView(choose) {
     if (parts?.scene !== scene || parts.width !== stage.clientWidth) build(next, stage.clientWidth);
     const focus = focusOf(scene, selection, null);
     if (focus && moved) reveal(focus);
+    title.append(parts.controls.showing);
     parts.controls.showSelection(selection);
     lightUp();
 

@@ -4,7 +4,7 @@
 RANK_COLOURS = ("#77AADD", "#EE8866", "#44BB99", "#EEDD88", "#FFAABB", "#99DDFF", "#BBCC33", "#9C7BE0")
 
 INK, MUTED, RULE, PANEL, PAPER = "#1B2230", "#5D6778", "#D3D8E0", "#F1F3F7", "#FFFFFF"
-MANY_RANKS, ALERT = "#A9B4C6", "#B3261E"
+MANY_RANKS, ALERT = "#B4BEDF", "#B3261E"
 # Darker than any rank's, so that the two are never confused.
 OPERATION_COLOURS = ("#332288", "#B8500B", "#117733", "#AA4499", "#0077BB", "#661100", "#5D6778")
 HEAT = ("#DFE5F5", "#7387CF", "#232C66")

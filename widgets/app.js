@@ -8,6 +8,7 @@ import { createTree } from "./tree.js";
 import { createWhatIf } from "./what_if.js";
 
 const MOST_PROBLEMS = 500;
+const AHEAD = { scenes: 24, ranks: 4096, afterMs: 200 };
 
 /** `host.report` hears of the user's selections. `host.edit` asks for a new plan; offline it is null. */
 export function createApp(host) {
@@ -144,6 +145,18 @@ export function createApp(host) {
     tree.show(overview.folds, plan.tensors);
     whatIf.showPlan(overview.targetMesh, edited);
     draw();
+    setTimeout(askAhead, AHEAD.afterMs, plan);
+  }
+
+  /** Fetches the scenes of the tree's first rows while they are small, so that a click need not wait. */
+  async function askAhead(current) {
+    const numbers = [...new Set(current.overview.folds.map((fold) => fold.scenes[0]))];
+    for (const number of numbers.slice(0, AHEAD.scenes)) {
+      if (plan !== current || !element.isConnected) return;
+      // A failure is reported if and when the user opens that tensor.
+      const scene = await current.ask("scene", number).catch(() => null);
+      if (!scene || scene.sides.some((side) => side.mesh.ranks.length > AHEAD.ranks)) return;
+    }
   }
 
   function follow(chosen) {

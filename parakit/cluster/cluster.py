@@ -12,12 +12,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from parakit.cluster.cell_names import current_cell
 from parakit.cluster.diagnosis import ClusterStatus
 from parakit.cluster.hub import Launcher
 from parakit.cluster.local import LocalLauncher
 from parakit.cluster.messages import Settings
 from parakit.cluster.record import CollectiveRecord
-from parakit.cluster.screens import current_shell
 from parakit.cluster.session import Session
 from parakit.cluster.shipping import pack
 from parakit.errors import ParakitError
@@ -205,7 +205,7 @@ class Cluster:
     def _start(self, launcher: Launcher, settings: Settings) -> None:
         self._launcher, self._settings, self._closed = launcher, settings, False
         self._sessions: list[Session] = []  # At most one. The finalizer shares the list.
-        self._cells: dict[str, int] = {}
+        self._cells: dict[str | None, int] = {}
         self._serial = next(_serials)
         self._finalizer = weakref.finalize(self, _shut_down, launcher, self._sessions, os.getpid())
         try:
@@ -246,10 +246,11 @@ class Cluster:
 
     def _name_cell(self) -> str:
         """A name for tracebacks that no earlier cell has, so that old functions keep their source."""
-        history = getattr(current_shell(), "history_manager", None)
-        name = f"In[{len(history.input_hist_raw) - 1}]" if history else "cell"
-        count = self._cells[name] = self._cells.get(name, 0) + 1
-        return name if history and count == 1 else f"{name} #{count}" if history else f"cell {count}"
+        prompt = current_cell()
+        count = self._cells[prompt] = self._cells.get(prompt, 0) + 1
+        if prompt is None:
+            return f"cell {count}"
+        return prompt if count == 1 else f"{prompt} #{count}"
 
 
 def _settings(world_size: int, device: str, share_gpu: bool, guard: bool, threads: int | None) -> Settings:

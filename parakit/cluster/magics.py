@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from parakit.cluster.cell_names import count_unnumbered_cells
 from parakit.cluster.cluster import Cluster, newest_cluster
 from parakit.cluster.errors import RankError
 from parakit.errors import ParakitError
@@ -58,4 +59,5 @@ def register(shell: Any) -> None:
         except ParakitError as error:  # As a RankError it is shown without the magic's own frames.
             raise RankError(str(error)) from None
 
+    count_unnumbered_cells(shell)
     shell.register_magic_function(ranks, "cell")

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from parakit.cluster.cell_names import current_shell
 from parakit.cluster.diagnosis import by_text
 from parakit.cluster.messages import Output
 from parakit.cluster.transcript import Folded, Transcript, fold, visible
@@ -17,11 +18,6 @@ _LIVE_LINES = 200
 _LIVE_CHARACTERS = 20_000
 _FOLDING_SECONDS = 1.0
 _TERMINAL_STATUS_SECONDS = 30.0
-
-
-def current_shell() -> Any:
-    """The running IPython shell, if there is one. It is not imported for the asking."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def screen_for(transcript: Transcript) -> NotebookScreen | TerminalScreen:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from parakit.cluster.screens import current_shell
+from parakit.cluster.cell_names import SOURCE_LABELS, label_of
 from parakit.errors import ParakitError
 
 
@@ -23,9 +23,6 @@ class Source(NamedTuple):
 
     label: str
     text: str
-
-
-SOURCE_LABELS: dict[str, str] = {}
 
 
 class Parcel(NamedTuple):
@@ -54,18 +51,12 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):
             name = value.co_filename
             if name not in self.sources and not os.path.exists(name):
-                self.sources[name] = Source(_label(name), "".join(linecache.getlines(name)))
+                self.sources[name] = Source(label_of(name), "".join(linecache.getlines(name)))
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file's name.
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, torch.nn.Parameter):
             return _reduce_tensor(value, torch)
         return super().reducer_override(value)
-
-
-def _label(name: str) -> str:
-    shell = current_shell()
-    known = shell and shell.compile.format_code_name(name)
-    return SOURCE_LABELS.get(name) or (known[1] if known else name)
 
 
 def _reduce_tensor(tensor: Any, torch: Any) -> Any:

@@ -14,9 +14,9 @@ from types import FrameType
 import torch
 
 import parakit
+from parakit.cluster.cell_names import SOURCE_LABELS
 from parakit.cluster.messages import Failure
 from parakit.cluster.rank.interrupts import stack
-from parakit.cluster.shipping import SOURCE_LABELS
 
 _PLUMBING = (f"{torch.__path__[0]}{os.sep}", f"{parakit.__path__[0]}{os.sep}")
 _LIBRARIES = (*_PLUMBING, sysconfig.get_path("stdlib"), "<frozen")

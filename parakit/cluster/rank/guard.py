@@ -87,6 +87,10 @@ class GuardedGroup(c10d.PythonGroup):
         signature = _same("gather", inputs, f"to {self._root(opts)}")
         return self._collective("gather", signature, outputs, outputs, inputs, opts)
 
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+        signature = _same("gather", [tensor], f"to {self._root(opts)}", "into one tensor")
+        return self._collective("gather_single", signature, [output], output, tensor, opts)
+
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
         opts = opts or dist.ScatterOptions()
         signature = _same("scatter", outputs, f"from {self._root(opts)}")

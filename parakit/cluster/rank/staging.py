@@ -21,8 +21,8 @@ def leaves(nested: Any) -> Iterator[Tensor]:
 class Staging:
     """The arguments of a collective, with every tensor dense and in host memory.
 
-    So each collective that gloo has for the CPU also works for ranks that share a GPU. And gloo reads a
-    strided tensor as if it were dense, which would pair the wrong elements without any error.
+    So each collective that gloo has for the CPU also works for ranks that share a GPU. And ranks whose
+    tensors have different strides still pair the right elements.
     """
 
     def __init__(self, arguments: tuple[Any, ...], written: list[Tensor]) -> None:

@@ -39,6 +39,8 @@ class GroupRequest(NamedTuple):
 class PythonGroup(dist.ProcessGroup):
     """A base that answers to every name under which torch's versions call a process group."""
 
+    supports_coalescing = False
+
     def __init__(self, rank: int, size: int, backend: str, devices: list[str]) -> None:
         super().__init__(rank, size)  # type: ignore[arg-type, call-arg]
         self._backend_name, self._devices = backend, [torch.device(device) for device in devices]
@@ -62,6 +64,9 @@ class PythonGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self  # torch 2.14 asks it whether sends can be batched.
 
     def _get_backend_name(self) -> str:
         return self._backend_name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import re
 import warnings
@@ -20,6 +21,7 @@ from parakit.checkpoint.storage import DamageError, PathLike, Storage, reading, 
 from parakit.errors import CheckpointError
 
 _STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
+_LIKE_A_STEP = re.compile(r"(global_step|step|checkpoint|ckpt|iter)[-_]?\d+", re.ASCII)
 
 
 class CheckpointManager:
@@ -70,6 +72,12 @@ class CheckpointManager:
                 raise CheckpointError(f"{self._root.location} has no step {step}. Its steps are: {steps}.")
             load(self.path_of(step), state, **options)
             return step
+        if not steps and (other := peers.decide(lambda: None, lambda _: self._unmanaged())):
+            warnings.warn(
+                f"Nothing is loaded: {self._root.location} has no step that a CheckpointManager saved. "
+                f"{other} looks like a checkpoint; to start from it, use pk.load.",
+                stacklevel=2,
+            )
         is_touched = False
         for candidate in reversed(steps):
             try:
@@ -142,6 +150,18 @@ class CheckpointManager:
     def _committed(self) -> list[int]:
         return [step for step in self._listed() if self._is_committed(step)]
 
+    def _unmanaged(self) -> str | None:
+        """A checkpoint that the caller may expect to resume from, although it is none of the steps."""
+        with reading(self._root.location):
+            entries = self._root.entries()
+            if folder.MANIFEST in entries:
+                return self._root.location
+            for name in sorted(filter(_LIKE_A_STEP.fullmatch, entries), reverse=True):
+                inside = self._root.child(name).entries() if entries[name].is_folder else ()
+                if not all(map(folder.is_ours, inside)):
+                    return self._root.path_of(name)
+        return None
+
     def _saving(self, step: int, state: Any, options: dict[str, Any]) -> Save:
         storage, step = self._folder(step), operator.index(step)
         options = {"overwrite": step in self._replaceable, **options}
@@ -163,6 +183,14 @@ class CheckpointManager:
                     with suppress(CheckpointError):
                         _sweep(self._folder(step))
             self._has_swept = True
+            if good and saved < good[-1]:
+                logging.getLogger("parakit").warning(
+                    "Step %d is saved, but %s also holds step %d. A resume starts from the highest step, and "
+                    "lower ones are deleted first: remove the later steps, or use another root.",
+                    saved,
+                    self._root.location,
+                    good[-1],
+                )
         except (OSError, CheckpointError) as error:
             warnings.warn(
                 f"Step {saved} is saved, but older ones could not be cleared: {error}", stacklevel=2

@@ -16,12 +16,23 @@ from parakit.checkpoint.demands import Demands
 from parakit.checkpoint.live import ParameterName, is_stateful, module_entries, parameters_in
 from parakit.checkpoint.lookup import ABSENT, Entries, dotted_prefixes, is_container
 from parakit.checkpoint.manifest import FORMAT
-from parakit.checkpoint.nodes import SEQUENCES, SavedPerRank, Stored, children, join, leaves, rebuild
+from parakit.checkpoint.nodes import (
+    SEQUENCES,
+    Foreign,
+    Pickled,
+    SavedPerRank,
+    Stored,
+    children,
+    join,
+    leaves,
+    rebuild,
+)
 from parakit.checkpoint.optimizers import OptimizerMatch
 from parakit.checkpoint.per_rank import PerRank
 from parakit.errors import CheckpointError
 from parakit.planning.matching import Problem, similar_name
 from parakit.tensors.compat.state import customises_loading
+from parakit.tensors.describe import is_distributed
 
 _MOST_HINTS = 20
 
@@ -89,11 +100,7 @@ class Restoration:
                 self.actions.append(partial(live.set_state, state))
             return live
         if is_stateful(live) and not isinstance(live, nn.Module | torch.optim.Optimizer):
-            if isinstance(saved, SavedPerRank):
-                return self._mistyped(live, saved, path)
-            self._scheduled.add(id(getattr(live, "optimizer", None)))
-            state = self._restore(live.state_dict(), saved, path, in_place=False, loose=loose)
-            self.actions.append(partial(live.load_state_dict, state))
+            self._object(live, saved, path, loose=loose)
         elif not is_container(saved):
             return self._mistyped(live, saved, path)
         elif isinstance(live, nn.Module):
@@ -103,6 +110,28 @@ class Restoration:
         else:
             return self._container(live, saved, path, in_place=in_place, loose=loose)
         return live
+
+    def _object(self, live: Any, saved: Any, path: str, *, loose: bool) -> None:
+        own, is_scheduler = live.state_dict(), isinstance(live, torch.optim.lr_scheduler.LRScheduler)
+        may_be_mapping = is_container(saved) or isinstance(saved, Pickled | Foreign)
+        if isinstance(saved, SavedPerRank) or (isinstance(own, Mapping) and not may_be_mapping):
+            self._mistyped(live, saved, path)
+            return
+        if is_scheduler and isinstance(saved, dict):
+            # A scheduler takes any dict for its state. Releases add or drop a setting, but do not do both.
+            ours, theirs = _settings(own), _settings(saved)
+            if ours - theirs and theirs - ours:
+                detail = (
+                    f"was saved from another kind of scheduler, with {', '.join(sorted(theirs - ours))} and "
+                    f"without {', '.join(sorted(ours - theirs))}"
+                )
+                self.claimed.append(path)
+                self.demands.problems.append(Problem("type", path, detail))
+                return
+        self._scheduled.add(id(getattr(live, "optimizer", None)))
+        # Which of a scheduler's tensor rates are one object changes from step to step: they are no ties.
+        state = self._restore(own, saved, path, in_place=False, loose=loose or is_scheduler)
+        self.actions.append(partial(live.load_state_dict, state))
 
     def _container(
         self, live: Any, saved: Any, path: str, *, in_place: bool, loose: bool, chooses: bool = False
@@ -204,10 +233,15 @@ def unexpected(path: str) -> Problem:
     return Problem("unexpected", path, "is in the checkpoint but not in the target")
 
 
+def _settings(state: Mapping[Any, Any]) -> set[str]:
+    """The public attributes in a scheduler's state, but for the one that torch has dropped from all."""
+    return {str(key).partition(".")[0] for key in state if not str(key).startswith("_")} - {"verbose"}
+
+
 def _holds_state(value: Any, *, tensors_count: bool) -> bool:
     """Whether a value must match the checkpoint, rather than be replaced by what was saved."""
     if isinstance(value, torch.Tensor):
-        return tensors_count and not nn.parameter.is_lazy(value)
+        return (tensors_count or is_distributed(value)) and not nn.parameter.is_lazy(value)
     if isinstance(value, PerRank | torch.Generator) or is_stateful(value):
         return True
     inner = (

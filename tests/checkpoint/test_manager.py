@@ -88,3 +88,21 @@ def test_bad_arguments_are_explained(tmp_path):
         pk.CheckpointManager(tmp_path, keep=0)
     with raises(r"Call save\(step, state\)"):
         pk.CheckpointManager(tmp_path).save({"a": 1}, 3)
+
+
+def test_checkpoints_that_it_cannot_resume_from_are_pointed_out(tmp_path, recwarn):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "step-00000007").mkdir()
+    assert (pk.CheckpointManager(tmp_path).load(state_at(0)), len(recwarn)) == (None, 0)
+    pk.save(tmp_path / "step-100", state_at(100), fsync=False)
+    for root in (tmp_path, tmp_path / "step-100"):
+        with pytest.warns(UserWarning, match="Nothing is loaded.*step-100 looks like a checkpoint"):
+            assert pk.CheckpointManager(root).load(state_at(0)) is None
+
+
+def test_saving_below_the_latest_step_is_pointed_out(tmp_path, caplog):
+    manager = manager_with(tmp_path, [10, 20], 2)
+    assert not caplog.text
+    manager.save(1, state_at(1), fsync=False)
+    assert "Step 1 is saved" in caplog.text
+    assert "also holds step 20" in caplog.text

@@ -95,6 +95,9 @@ def one_ranks_misfit_stops_all_before_any_change(path, rank):
 def a_rank_opens_only_its_files_and_damage_reaches_all(path, rank):
     state = {"w": pk.distribute(torch.ones(8, 4), pk.Layout(pk.Mesh(dp=2), "dp"))}
     pk.save(path, state)
+    wrapped = state["w"] * 0
+    assert pk.load(path, {"w": pk.PerRank(wrapped)})["w"].value is wrapped
+    assert wrapped.to_local().all()
     opened, real_open = set(), os.open
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from parakit.errors import CheckpointError
 TIES_KEY = "tied_weights"
 """In the metadata of an export: each name that was left out, and the name of the tensor that it shares."""
 SHARD_NAME = re.compile(r"shard-(\d{1,6})-.*\.safetensors")
+_SHARD_OF_SERIES = re.compile(r"shard-(\d{1,6})-model-(\d{1,6})-of-(\d{1,6})\.safetensors")
 
 
 class _Sharding(msgspec.Struct):
@@ -80,6 +82,42 @@ class SafetensorsCheckpoint(ForeignCheckpoint):
         for alias, name in ties.items():
             if name in pieces and alias not in pieces:
                 self._tie(alias, name)
+        self._check_series(files, pieces)
+
+    def _check_series(self, files: Sequence[str], pieces: dict[str, list[Piece]]) -> None:
+        """Finds missing shards that leave no gap in a tensor. DCP writes no file that would be empty."""
+        matches = filter(None, map(_SHARD_OF_SERIES.fullmatch, files))
+        numbers = {match[0]: (int(match[1]), int(match[2]), int(match[3])) for match in matches}
+        if len(numbers) != len(files):
+            return
+        last, _, count = map(max, zip(*numbers.values(), strict=True))
+        shards_of: dict[int, set[int]] = defaultdict(set)
+        for shard, part, _ in numbers.values():
+            shards_of[part].add(shard)
+        shards = {shard for shard, _, _ in numbers.values()}
+        absent = [f"shard-{shard:05d}-*" for shard in range(1, last) if shard not in shards]
+        absent += [f"*-{part:05d}-of-{count:05d}" for part in range(1, count + 1) if part not in shards_of]
+        # Pipeline stages write different parts, so only ranks that share a tensor are expected to be alike.
+        spans_all = any(len(found) == last for found in pieces.values())
+        for name, found in pieces.items() if spans_all else ():
+            part = numbers[found[0].file][1]
+            is_even = len({piece.sizes for piece in found}) == 1
+            if last in shards_of[part] or len(found) != last - 1 or not is_even:
+                continue
+            stem = f"shard-{last:05d}-model-{part:05d}-of-{count:05d}"
+            if len(found) > 1:
+                raise DamageError(
+                    f"{self.storage.path_of(f'{stem}.safetensors')} is missing: every other rank has a piece "
+                    f"of {name!r}. Copy that file too, or use an earlier checkpoint."
+                )
+            absent.append(stem)  # One piece may also be all of a replicated tensor.
+        if absent:
+            listed = ", ".join(f"{stem}.safetensors" for stem in list(dict.fromkeys(absent))[:3])
+            warnings.warn(
+                f"{self.path} may be incomplete: it has no {listed}. Unless DCP had nothing to write there, "
+                "tensors are missing or cut short.",
+                stacklevel=1,
+            )
 
     def _header(self, reader: CrcReader, file: str) -> Header:
         header = read_header(reader, self.storage.path_of(file))

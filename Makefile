@@ -3,9 +3,13 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PEERS := $(VENV)/peers
 NBVAL := --nbval --nbval-sanitize-with notebooks/sanitize.cfg --timeout 1200
 TORCH_VERSIONS ?= 2.11.0 2.14.1
 BENCHMARKS ?= planning checkpoint formats training embeddings cluster explorer
+
+# Every new rank imports parakit. Without cached bytecode it would compile it, too.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup lab demo test test-fast lint test-python test-notebooks test-s3 test-installs test-conda \
 	test-versions soak bench record browser
@@ -61,15 +65,18 @@ test-torch-%:
 
 browser: setup
 	@test -n "$$PARAKIT_BROWSER" || command -v chromium || command -v chromium-browser \
-		|| command -v google-chrome || $(BIN)/playwright install chromium
+		|| command -v google-chrome || command -v google-chrome-stable || $(BIN)/playwright install chromium
 
 soak: setup
 	$(BIN)/python -m tests.soak_kills
 	$(BIN)/python -m tests.soak_faults
 
-bench: browser
-	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -r benchmarks/peers.txt
-	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit 1; done
+bench: browser $(PEERS)
+	for name in $(BENCHMARKS); do PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m benchmarks.$$name || exit 1; done
+
+$(PEERS): benchmarks/peers.txt | setup
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ -r $<
 
 record: setup
 	$(BIN)/python scripts/record_notebooks.py

@@ -16,6 +16,7 @@ dependencies:
   - msgspec >=0.19
   - numpy >=1.26
   - pandas >=2.1
+  - pillow >=10
   - python-xxhash >=3.4
   - python-zlib-ng >=0.5
   - tqdm >=4.66

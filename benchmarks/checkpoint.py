@@ -247,7 +247,7 @@ def report(results: dict[str, Times]) -> None:
         verdict = "met" if max(rises) <= MEMORY_LIMIT_MB else "**missed**"
         print(f"| {size / 1e9:.2f} GB | {' | '.join(f'{rise:.0f}' for rise in rises)} | {verdict} |")
     if not peers.HAS_TORCH_CHECKPOINTING:
-        print(f"\n{TC} is not installed: pip install --no-deps torch-checkpointing")
+        print(f"\n{TC} is not installed. `make bench` installs it.")
 
 
 def main() -> None:

@@ -60,7 +60,6 @@ def test_a_new_install_works(routes, route, tmp_path):
     run(
         programs / "pip",
         "install",
-        "--no-compile",
         "-c",
         ROOT / "constraints.txt",
         *routes[route],

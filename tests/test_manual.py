@@ -2,10 +2,11 @@ import inspect
 import re
 from pathlib import Path
 
+import nbformat
 import pytest
 
 import parakit as pk
-from scripts import write_api
+from scripts import record_notebooks, write_api
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,3 +32,12 @@ def test_links_lead_to_files():
     ]
     assert len(links) > 20
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_cells_of_the_readme_run(tmp_path):
+    sources = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    nbformat.write(notebook, tmp_path / "readme.ipynb")
+    (output,) = record_notebooks.run(tmp_path / "readme.ipynb").cells[-1].outputs
+    assert re.fullmatch(r"\[ranks 0–2\]\s+7\s*", output.get("text") or output.data["text/plain"])

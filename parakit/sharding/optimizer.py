@@ -15,7 +15,7 @@ from parakit.sharding.pieces import laid_out_like
 from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed, layout_of
-from parakit.tensors.dtensor import full_tensor, local_part, reduce_partial, reshard
+from parakit.tensors.dtensor import full_tensor, local_part, reshard_unchecked
 from parakit.tensors.groups import current_rank
 
 Group = dict[str, Any]
@@ -222,4 +222,4 @@ def _gradient(param: Any) -> Tensor:
     """A DTensor's gradient, in the layout of that DTensor."""
     if param.grad.placements == param.placements:
         return param.grad
-    return reshard(reduce_partial(param.grad), layout_of(param))
+    return reshard_unchecked(param.grad, layout_of(param))

@@ -20,7 +20,7 @@ from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.trial import RUNNING
 from parakit.sharding.units import has_forward, module_paths
 from parakit.sharding.wrapping import wrap_forward
-from parakit.tensors.dtensor import from_local, reshard
+from parakit.tensors.dtensor import from_local, reshard_unchecked
 from parakit.tensors.groups import current_rank
 from parakit.tensors.nested import apply_to_tensors
 
@@ -75,7 +75,7 @@ class OutputLayout:
     def _reshard(self, x: Tensor) -> Tensor:
         layout, mesh, batch = self._layout, self._layout.mesh, self._batch
         if isinstance(x, DTensor):
-            x = reshard(x, layout)
+            x = reshard_unchecked(x, layout)
             return x.to_local() if self._is_local else x
         if x.ndim < max(len(layout.dims), bool(batch)):
             raise ShardingError(

@@ -10,7 +10,7 @@ from parakit.geometry.layout import Layout
 from parakit.sharding.marks import plan_of
 from parakit.sharding.stale import trained_parameter
 from parakit.tensors.describe import is_distributed, layout_of
-from parakit.tensors.dtensor import reshard
+from parakit.tensors.dtensor import reshard_unchecked
 
 
 @torch.no_grad()
@@ -33,6 +33,6 @@ def full_parameters(model: nn.Module) -> dict[str, Tensor]:
         whole = trained_parameter(param).detach()
         if is_distributed(whole):
             plan = plan_of(model.get_submodule(name.rpartition(".")[0]))
-            whole = reshard(whole, Layout(plan.mesh if plan else layout_of(whole).mesh)).to_local()
+            whole = reshard_unchecked(whole, Layout(plan.mesh if plan else layout_of(whole).mesh)).to_local()
         wholes[name] = whole.to("cpu", copy=True)
     return wholes

@@ -34,6 +34,7 @@ __all__ = [
     "placements_of",
     "reduce_partial",
     "reshard",
+    "reshard_unchecked",
 ]
 
 
@@ -116,6 +117,16 @@ def reshard(tensor: torch.Tensor, layout: Layout) -> DTensor:
             f"reshard needs a DTensor, not a {type(tensor).__name__}. To split a whole tensor, use "
             "pk.distribute."
         )
+    tensor = reduce_partial(tensor)
+    source = spec_of(tensor)
+    ranks = sorted({*source.layout.mesh.ranks, *layout.mesh.ranks})
+    if current_rank() in ranks:
+        require_same("the tensor to reshard and its new layout", (source, layout), group_of(ranks))
+    return reshard_unchecked(tensor, layout)
+
+
+def reshard_unchecked(tensor: torch.Tensor, layout: Layout) -> DTensor:
+    """As `reshard`, where the ranks are known to agree. Only those that exchange values communicate."""
     if is_sharded_tensor(tensor):  # It takes no part in autograd.
         return _moved(tensor, layout)
     return _Reshard.apply(reduce_partial(tensor), layout)
@@ -142,7 +153,7 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     if not is_distributed(tensor):
         return tensor
     tensor = reduce_partial(tensor)
-    return reshard(tensor, Layout(spec_of(tensor).layout.mesh)).to_local()
+    return reshard_unchecked(tensor, Layout(spec_of(tensor).layout.mesh)).to_local()
 
 
 def reduce_partial(tensor: torch.Tensor) -> Any:

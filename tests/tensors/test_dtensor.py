@@ -200,6 +200,9 @@ def test_mistakes_are_errors_on_every_rank(run_ranks):
             "use pk.reshard": lambda: pk.distribute(x, rows),
             "not a list": lambda: pk.distribute([1, 2], rows),
             "use pk.distribute": lambda: pk.reshard(numbered(4), rows),
+            "disagree on the tensor to reshard": lambda: pk.reshard(x, rows if rank else pk.Layout(mesh)),
+            "disagree.*new layout": lambda: pk.reshard(x, pk.Layout(pk.Mesh(dp=1).with_ranks([rank]))),
+            "disagree.*float32": lambda: pk.reshard(x.float() if rank else x, pk.Layout(mesh)),
             "Expected a Layout": lambda: pk.reshard(x, mesh),
             "but passed": lambda: from_local(numbered(3), pk.spec_of(x)),
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from typing import TypeVar
 
 import torch
@@ -58,6 +59,7 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     if not isinstance(plan, ShardingPlan):
         raise ShardingError(f"shard takes a model and then a pk.ShardingPlan, not a {type(plan).__name__}.")
     resolved = _resolve_together(model, plan, init)
+    _warn_of_mean(resolved)
     device_mesh(plan.mesh)
     pieces, valueless = start_values(resolved, init)
 
@@ -113,6 +115,20 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
                     f"{rank} has {other}. Build the same on every rank."
                 )
     return resolved
+
+
+def _warn_of_mean(resolved: Resolved) -> None:
+    """Whether the loss will be of the whole output or of each rank's piece cannot be seen from here."""
+    plan = resolved.plan
+    joined = [resolved.names[module] for module, (_, is_local) in resolved.outputs.items() if not is_local]
+    count = plan.mesh.axis_size(plan.batch_axes)
+    if joined and count > 1 and plan.grad_reduce == "mean":
+        warnings.warn(
+            f"{repr(joined[0]) if joined[0] else 'The model'} returns a DTensor with the rows of all ranks, "
+            f"so under grad_reduce='mean' a loss on it gives 1/{count} of one process's gradients. Use "
+            "grad_reduce='sum' for such a loss, or local_outputs for a loss on each rank.",
+            stacklevel=3,
+        )
 
 
 def _facts(resolved: Resolved, init: Init) -> list[str]:

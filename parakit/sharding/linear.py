@@ -57,7 +57,8 @@ class SplitLinear:
                     f"{self.name!r} needs this rank's own rows, not a DTensor. Use .to_local()."
                 )
             input = full_tensor(input)
-        return self._colwise(input) if self.is_colwise else self._rowwise(input)
+        pair = self.pair if self.pair is not None and self.pair.applies else None
+        return self._colwise(input, pair) if self.is_colwise else self._rowwise(input, pair)
 
     def share_of(self, whole: Tensor) -> Tensor:
         """What this rank has of the whole activations, within a pair."""
@@ -69,8 +70,7 @@ class SplitLinear:
         dims = self.output_layout.dims if self.output_layout else ()
         return self.is_colwise and not self.own_rows and len(dims) == ndim and dims[-1] == (self.style.axis,)
 
-    def _colwise(self, x: Tensor) -> Tensor:
-        pair = self.pair
+    def _colwise(self, x: Tensor, pair: Pair | None) -> Tensor:
         weight = self._piece(self.module.weight)
         bias = None if self.module.bias is None else self._piece(self.module.bias)
         spread, rows = self._spread(x) if pair is None else pair.spread(self, x, self._spread)
@@ -81,10 +81,10 @@ class SplitLinear:
             return self.axis.exchange(y, 0, rows.counts, 1, self.sizes).view(*rows.shape, self.outputs)
         return y if self.keeps_columns(y.ndim) else self.axis.join(y, -1, self.sizes)
 
-    def _rowwise(self, x: Tensor) -> Tensor:
-        if self.pair is not None:
+    def _rowwise(self, x: Tensor, pair: Pair | None) -> Tensor:
+        if pair is not None:
             self._check_width(x, self.sizes[self.axis.index])
-            rows = self.pair.leave(x)
+            rows = pair.leave(x)
         elif self.own_rows:
             x, rows = count_rows(self.name, x, self.inputs, self.axis)
             x = self.axis.exchange(x, 1, self.sizes, 0, rows.counts)

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from parakit.errors import ShardingError
 from parakit.sharding import randomness
 from parakit.sharding.collectives import Axis
-from parakit.tensors.compat.fsdp import next_node_number, node_number
+from parakit.tensors.compat.fsdp import is_in_backward, next_node_number, node_number
 
 
 class Rows(NamedTuple):
@@ -47,9 +47,16 @@ class Pair:
     def __init__(self, axis: Axis, first: object, is_trained: Callable[[], bool]) -> None:
         self.axis, self.first, self._is_trained = axis, first, is_trained
         self.stream: int | None = None  # The side stream for dropout on the split activations, if any.
+        self.is_open = False  # Whether the block's forward is running.
+        self.is_binding = False  # Whether the block's attributes now suit split activations alone.
         self._rows: Rows | None = None
         self._oldest_node = 0
         self.forget()
+
+    @property
+    def applies(self) -> bool:
+        """False for a layer called from outside its block, by code that no trial has seen."""
+        return self.is_open or self.is_binding or is_in_backward()  # A backward pass may recompute a part.
 
     def forget(self) -> None:
         """Drops what an unfinished call has left."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ from parakit.sharding.trial import RUNNING, Settings, Trial
 from parakit.tensors import recovery
 from parakit.tensors.groups import default_device
 
+Flags = frozenset[tuple[int | str, bool]]
+_NEEDS_ALL = "what it does between its Colwise and Rowwise layers needs all of their features"
+
 
 class Pairing:
     """Wraps the forward of one block.
@@ -36,18 +40,26 @@ class Pairing:
         self._has_heads = any(map(mentions_heads, module.modules()))
         self._pairs: list[Pair] = []
         self._replaced: Settings = {}
+        self._tried: set[Flags] = set()
         self._is_settled = self._has_warned = False
         recovery.register(self)
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._pairs and RUNNING.get() is None and _flags(args, kwargs) not in self._tried:
+            self._try_again(forward, (args, kwargs))
         if self._is_settled or RUNNING.get() is not None:
+            was_open = any(pair.is_open for pair in self._pairs)
             try:
+                for pair in self._pairs:
+                    pair.is_open = True
                 return forward(*args, **kwargs)
             finally:
                 for pair in self._pairs:
+                    pair.is_open = was_open
                     pair.abandon()
         problem = self._settle(forward, (args, kwargs))
         if self._is_settled:
+            self._tried = {_flags(args, kwargs)}
             return self(forward, *args, **kwargs)
         result = forward(*args, **kwargs)
         if problem is not None:  # Only now is it certain that the input was not at fault.
@@ -57,8 +69,7 @@ class Pairing:
 
     def reset_after_fault(self) -> None:
         """Starts over, since the fault may have come when only some of the ranks had settled."""
-        for (module, name), value in self._replaced.items():
-            setattr(module, name, value)
+        _assign(self._replaced)
         for layer in self._layers:
             layer.pair = layer.parts = None
         self._pairs, self._replaced, self._is_settled = [], {}, False
@@ -81,11 +92,34 @@ class Pairing:
                 for key in list(settings):  # Change no more attributes than it takes.
                     fewer = {other: value for other, value in settings.items() if other != key}
                     settings = fewer if self._agree(trial, fewer) else settings
-                self._adopt(trial, settings)
-                return None
+                if all(self._votes(trial.agrees_in_training(settings))[0]):
+                    self._adopt(trial, settings)
+                    return None
         for layer in self._layers:
             layer.parts = None
-        return "what it does between its Colwise and Rowwise layers needs all of their features"
+        return _NEEDS_ALL
+
+    @torch.compiler.disable
+    def _try_again(self, forward: Callable[..., Any], inputs: Any) -> None:
+        """Other flags, such as return_hidden=True, may take a branch that needs whole activations."""
+        settings, trial = {key: getattr(*key) for key in self._replaced}, None
+        try:
+            _assign(self._replaced)
+            with suppress(Exception):  # Such as a cache that holds this rank's heads alone.
+                trial = Trial(self._module, forward, self._layers, inputs)
+        finally:
+            _assign(settings)
+        self._tried.add(_flags(*inputs))
+        if not all(self._votes(trial is not None)[0]) or trial is None:
+            return
+        paired = {layer for row, columns in trial.pairs.items() for layer in (row, *columns)}
+        is_alike = paired == {layer for layer, _ in trial.whole.calls if layer.pair is not None}
+        if not all(
+            map(all, self._votes(is_alike, trial.agrees(settings), trial.agrees_in_training(settings)))
+        ):
+            self.reset_after_fault()
+            self._is_settled = True
+            self._warn(_NEEDS_ALL)
 
     def _candidates(self, trial: Trial) -> Iterator[Settings]:
         """Each way to cut the fused layers, with each set of attributes that may have to shrink."""
@@ -121,6 +155,7 @@ class Pairing:
             pair = Pair(
                 self._axis, columns[0], lambda: any(p.requires_grad for p in self._module.parameters())
             )
+            pair.is_binding = bool(settings)
             if is_random:
                 pair.stream = 0 if reaches_shared and not row.own_rows else self._axis.index
             self._pairs.append(pair)
@@ -145,3 +180,13 @@ class Pairing:
                 "Colwise(axis, gather=True).",
                 stacklevel=2,
             )
+
+
+def _flags(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flags:
+    named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return frozenset((name, value) for name, value in named if isinstance(value, bool))
+
+
+def _assign(settings: Settings) -> None:
+    for (module, name), value in settings.items():
+        setattr(module, name, value)

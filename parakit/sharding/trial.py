@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -22,14 +24,17 @@ from parakit.tensors.nested import apply_to_tensors
 Settings = dict[tuple[nn.Module, str], int]
 RUNNING: ContextVar[Trial | None] = ContextVar("trial", default=None)
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+
 
 @dataclass
 class Record:
-    """What each layer was given in one run, and what the module returned."""
+    """What each layer was given in one run, and what the module returned or kept."""
 
     calls: list[tuple[SplitLinear, Tensor]] = field(default_factory=list)
     results: list[Tensor] = field(default_factory=list)
-    is_random: bool = False  # Whether random numbers were drawn within a pair.
+    is_random: bool = False  # Whether random numbers were drawn within a pair; without pairs, at all.
 
 
 class Trial:
@@ -45,6 +50,7 @@ class Trial:
         self._noise: list[Tensor] = []
         self._paired: set[SplitLinear] = set()
         self._main_stream: list[Tensor] | None = None
+        self._is_training = False
         self.whole = self._run({})
         self.pairs: dict[SplitLinear, list[SplitLinear]] = {}
         waiting: list[SplitLinear] = []
@@ -84,6 +90,18 @@ class Trial:
                 return False
         return _all_close(split.results, self.whole.results)
 
+    def agrees_in_training(self, settings: Settings) -> bool:
+        """The same for the branches that training takes, without dropout. Other noise cannot be compared."""
+        twin = copy.copy(self)
+        twin._noise, twin._paired, twin._is_training = [], set(), True
+        try:
+            twin.whole = twin._run({})
+            is_comparable = not twin.whole.is_random
+        except Exception:  # Such as a batch too small for BatchNorm.
+            is_comparable = False
+        twin._paired = self._paired
+        return twin.agrees(settings) or not is_comparable  # Every rank runs it, since it may communicate.
+
     def randomness(self, settings: Settings) -> tuple[bool, bool]:
         """Whether training draws random numbers within a pair, and whether those reach shared activations."""
         try:
@@ -119,11 +137,22 @@ class Trial:
                 y = torch.cat([y, 1 - 2 * y, y.new_ones(1, layer.outputs)])
             return layer.share_of(y) if layer.is_colwise else y
 
-        with self._sandbox(stand_in, settings, training=stream is not None):
+        with self._sandbox(stand_in, settings, training=self._is_training or stream is not None):
             with _CloningTensors():
                 args, kwargs = copy.deepcopy(self._inputs)
-            apply_to_tensors(lambda y: record.results.append(local_tensor(y)), self._forward(*args, **kwargs))
+            start, before = randomness.get_states(), set(_tensors_in(self._attributes()))
+            with _WithoutDropout() if self._is_training else nullcontext():
+                returned = self._forward(*args, **kwargs)
+            record.is_random |= not self._paired and not randomness.are_equal(start, randomness.get_states())
+            # An auxiliary loss may also leave through an attribute, a buffer or a list that was passed in.
+            kept = [tensor for tensor in _tensors_in(self._attributes()) if tensor not in before]
+            aside = map(local_tensor, [*kept, *self._module.buffers(), *_tensors_in((args, kwargs))])
+            record.results += map(local_tensor, _tensors_in(returned))
+            record.results += (tensor for tensor in aside if tensor.layout == torch.strided)
         return record
+
+    def _attributes(self) -> list[Any]:
+        return [value for module in self._module.modules() for value in _stores(module).values()]
 
     @contextmanager
     def _sandbox(
@@ -135,6 +164,7 @@ class Trial:
             try:
                 for module, (_, buffers) in saved.items():
                     module.training = training
+                    vars(module).update(apply_to_tensors(lambda _: None, _stores(module)))  # Copies of lists.
                     for name, buffer in buffers.items():
                         setattr(module, name, buffer.clone())
                 for (module, name), value in settings.items():
@@ -161,6 +191,33 @@ class _CloningTensors(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """A mask on a share is no part of the mask on the whole, so the two could not be compared."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            return args[0]
+        if func is F.scaled_dot_product_attention and len(args) < 5:
+            kwargs = {**kwargs, "dropout_p": 0.0}
+        return func(*args, **kwargs)
+
+
+def _stores(module: nn.Module) -> dict[str, Any]:
+    """The attributes in which a module's own code may keep tensors."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor | list | tuple | dict | deque) and name not in _MODULE_ATTRIBUTES
+    }
+
+
+def _tensors_in(nested: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    apply_to_tensors(tensors.append, nested)
+    return tensors
 
 
 def _noise(x: Tensor, width: int, seed: int) -> Tensor:

@@ -205,6 +205,8 @@ def test_trying_a_block_leaves_no_trace(run_ranks):
 
 
 def test_dropout_masks(run_ranks):
+    masks = []
+
     class Noisy(MLP):
         def __init__(self, shared_within):
             super().__init__(16, 63, 16)
@@ -213,8 +215,8 @@ def test_dropout_masks(run_ranks):
         def forward(self, x):
             hidden = self.up(x)
             beside = self.on_shared(x) if self.shared_within else x
-            self.mask = self.on_split(hidden * 0 + 1)
-            return self.on_shared(beside + self.down(hidden * self.mask))
+            masks.append(self.on_split(hidden * 0 + 1))  # In an attribute, it would have to be whole.
+            return self.on_shared(beside + self.down(hidden * masks[-1]))
 
     def outputs(build, styles, **options):
         torch.manual_seed(0)
@@ -233,8 +235,8 @@ def test_dropout_masks(run_ranks):
 
     def case():
         with no_fallback():
-            model, plain = outputs(partial(Noisy, False), STYLES)
-            first, second = gather_values(model.mask.detach()[0, 0, :31])
+            _, plain = outputs(partial(Noisy, False), STYLES)
+            first, second = gather_values(masks[-1].detach()[0, 0, :31])
             assert not torch.equal(first, second)
             torch.testing.assert_close(outputs(partial(Noisy, False), STYLES, recompute=Noisy)[1], plain)
             outputs(partial(Noisy, True), STYLES)
@@ -307,6 +309,11 @@ def test_outputs_in_a_given_layout(run_ranks):
                 for batch, is_local in ((None, False), (None, True), ("dp", False), ("dp", True)):
                     case = (styles, name, dims, batch, is_local)
                     each({repr(case): partial(check, *case)})
+        mesh = pk.Mesh(dp=2, tp=2)
+        with pytest.warns(UserWarning, match="'down' returns a DTensor.*1/2 of"):
+            pk.shard(
+                MLP(), pk.ShardingPlan(mesh, STYLES, batch="dp", outputs={"down": pk.Layout(mesh, "dp")})
+            )
 
     run_ranks(4, cases)
 

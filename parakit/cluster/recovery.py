@@ -59,6 +59,11 @@ def _differ(job: Job, name: str) -> bool:
     return len(set(_counts(job, name).values())) > 1
 
 
+def _listed(job: Job, name: str) -> str:
+    counts = by_text({rank: str(count) for rank, count in _counts(job, name).items()})
+    return "; ".join(f"{count} on {format_ranks(ranks)}" for count, ranks in counts.items())
+
+
 def _repair_for(job: Job) -> Repair:
     phases = {rank: outcome.phase for rank, outcome in job.outcomes.items()}
     at_fault = _root_causes(job) or phases
@@ -66,8 +71,7 @@ def _repair_for(job: Job) -> Repair:
     clear = (
         any(phases[rank] for rank in at_fault)
         or "backward" in phases.values()
-        or _differ(job, "backward")
-        or _differ(job, "zero_grad")
+        or any(_differ(job, name) for name in ("backward", "zero_grad", "fewest_edits", "most_edits"))
     )
     return Repair(reset=clear or any(phases.values()), clear_gradients=clear)
 
@@ -79,9 +83,12 @@ def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | No
         return f"The fault was inside an optimizer step on {format_ranks(inside)}, so it is half applied."
     for name, what in (("step", "optimizer"), ("schedule", "learning-rate scheduler")):
         if _differ(job, name):
-            counts = by_text({rank: str(count) for rank, count in _counts(job, name).items()})
-            listed = "; ".join(f"{count} on {format_ranks(ranks)}" for count, ranks in counts.items())
+            listed = _listed(job, name)
             return f"Some ranks stepped and others did not ({what} steps in this cell: {listed})."
+    # Either count alone can differ among sound ranks: they may hold different layers, or unused tensors.
+    if _differ(job, "update") or (_differ(job, "updated") and _differ(job, "left_out")):
+        listed = _listed(job, "updated")
+        return f"Some ranks got further than others in updating parameters by hand (changes: {listed})."
     if repair.clear_gradients and any(_counts(job, "step_in_backward").values()):
         return "An optimizer steps inside backward, so the broken step is half applied."
     stopped = hub.unresponsive or any(outcome.stopped for outcome in job.outcomes.values())

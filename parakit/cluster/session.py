@@ -40,6 +40,7 @@ class Session:
         self.hardware = ""
         self._pending: _Pending | None = None
         self._interrupts = 0
+        self._closing = False
         starting = on_hub(self._start(launcher))
         try:
             starting.result()
@@ -108,6 +109,8 @@ class Session:
     async def _run(self, ranks: tuple[int, ...], transcript: Transcript, request: Any) -> list[Any]:
         started = time.monotonic()
         job = await self.hub.run(ranks, transcript, *request)
+        if self._closing:
+            raise ParakitError("The cluster was closed or restarted while this cell ran.")
         outcomes = [job.outcomes[rank] for rank in sorted(job.outcomes)]
         if request[0] in ("execute", "call"):
             self.record = CollectiveRecord(
@@ -121,7 +124,7 @@ class Session:
         return [outcome.value for outcome in outcomes]
 
     async def _close(self) -> None:
-        hub = self.hub
+        hub, self._closing = self.hub, True
         if not (hub.job or hub.deaths or hub.unresponsive):
             everyone = tuple(range(hub.settings.world_size))
             with suppress(TimeoutError):

@@ -174,3 +174,84 @@ def test_what_cannot_be_repaired_is_refused_until_a_restart(cluster, code, messa
     assert cluster.pull("net.weight.shape") == [(1, 2)] * 4
     cluster.restart()
     cluster.execute("dist.barrier()")
+
+
+BY_HAND = """
+from torch.distributed.fsdp import fully_shard
+torch.manual_seed(0)
+net = torch.nn.Linear(2, 4)
+model = {wrap}(net)
+def train(fail_at):
+    for step in range(3):
+        model(torch.ones(2)).sum().backward()
+        for index, p in enumerate(net.parameters()):
+            assert (rank, step, index) != fail_at
+            {update}
+        net.zero_grad()
+        assert (rank, step, 2) != fail_at
+"""
+UPDATES = [
+    ("torch.nn.parallel.DistributedDataParallel", "p.data -= p.grad"),
+    ("fully_shard", "with torch.no_grad(): p -= p.grad"),
+]
+
+
+@pytest.mark.parametrize(("wrap", "update"), UPDATES)
+@pytest.mark.parametrize("fail_at", [(1, 0, 0), (2, 1, 1)])
+def test_an_update_by_hand_that_one_rank_broke_off_is_refused(cluster, wrap, update, fail_at):
+    cluster.execute(BY_HAND.format(wrap=wrap, update=update))
+    with pytest.raises(pk.RankError, match="updating parameters by hand") as caught:
+        cluster.execute(f"train({fail_at})")
+    assert caught.value.needs_restart
+
+
+@pytest.mark.parametrize(("wrap", "update"), UPDATES)
+def test_a_fault_between_updates_by_hand_is_survived(cluster, wrap, update):
+    needs_reset("shard" if wrap == "fully_shard" else "ddp")
+    cluster.execute(BY_HAND.format(wrap=wrap, update=update))
+    cluster.execute("if rank == 0: unused = torch.ones(1, requires_grad=True); unused.sum().backward()")
+    before = cluster.pull("net.bias.detach()", whole=True)
+    with pytest.raises(pk.RankError, match="rank 3 raised") as caught:
+        cluster.execute("train((3, 1, 2))")
+    assert not caught.value.needs_restart
+    cluster.execute("train(None)")
+    torch.testing.assert_close(cluster.pull("net.bias.detach()", whole=True), before - 5)
+
+
+def test_a_model_that_is_trained_by_hand_can_be_cast(cluster):
+    cluster.execute(BY_HAND.format(wrap=UPDATES[1][0], update=UPDATES[1][1]) + "train(None); model.double()")
+    assert cluster.pull("net.bias.dtype") == [torch.float64] * 4
+
+
+def test_exit_ends_the_cell_and_not_the_rank(cluster):
+    with pytest.raises(pk.RankError, match="rank 1 raised SystemExit"):
+        cluster.execute("kept = rank\nif rank == 1: exit()\ndist.barrier()")
+    assert cluster.pull("kept") == [0, 1, 2, 3]
+
+
+def test_a_restart_by_another_thread_is_not_blamed_on_the_ranks(cluster, tmp_path):
+    restart = threading.Thread(target=lambda: (wait_until((tmp_path / "started").exists), cluster.restart()))
+    cluster.push({"folder": tmp_path})
+    restart.start()
+    with pytest.raises(pk.ParakitError, match="closed or restarted while this cell ran"):
+        cluster.execute("import time; (folder / 'started').touch(); time.sleep(1000)")
+    restart.join()
+    assert cluster.pull("rank") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1, foreach=True)",
+        "net.weight.grad /= 2",
+        "net.weight.grad = net.weight.grad / 2",
+    ],
+)
+def test_gradients_that_only_some_ranks_edited_are_cleared_on_all(cluster, edit):
+    cluster.execute(DDP.format(options=""))
+    with pytest.raises(pk.RankError, match="with their variables and gradients"):
+        cluster.execute(f"backward(); {edit}; dist.barrier(); 1 / rank; optimizer.step()")
+    assert None not in cluster.pull("net.weight.grad")
+    with pytest.raises(pk.RankError, match="gradients were cleared"):
+        cluster.execute(f"backward(); 1 / rank; {edit}; optimizer.step()")
+    assert cluster.pull("net.weight.grad") == [None] * 4

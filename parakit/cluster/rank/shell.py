@@ -54,6 +54,10 @@ class RankShell(InteractiveShell):
     def enable_gui(self, gui: Any = None) -> None:
         """Inline figures ask for an event loop, and need none."""
 
+    def ask_exit(self) -> None:
+        """`exit()` ends the cell as `sys.exit()` does. The rank lives on."""
+        raise SystemExit
+
     def run_source(self, source: str, name: str) -> None:
         """Runs a cell and displays its last expression."""
         blank_lines = "\n" * (len(source) - len(source.lstrip("\n")))

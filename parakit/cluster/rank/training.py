@@ -19,6 +19,7 @@ from parakit.cluster.rank.frames import causes
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
 from parakit.cluster.rank.operations import Operations
+from parakit.cluster.rank.updates import GradientEdits, HandUpdates
 from parakit.tensors.compat import steps
 
 
@@ -29,6 +30,7 @@ class Training:
         self._link, self._interrupts, self._operations = link, interrupts, operations
         self._answers = link.inbox("step")
         self._counts: Counter[str] = Counter()
+        self._by_hand, self._edits = HandUpdates(self._counts), GradientEdits()
         self._mark_random_state()
         steps.around_backward(self._backward)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
@@ -46,11 +48,14 @@ class Training:
 
     def begin(self, *, runs_code: bool) -> None:
         self._counts.clear()
+        self._by_hand.begin()
+        self._edits.mark()
         if runs_code:
             self._mark_random_state()
 
     def progress(self) -> dict[str, int]:
-        return dict(self._counts)
+        self._by_hand.count()
+        return dict(self._counts) | self._edits.counts()
 
     def phase(self, error: BaseException | None) -> Phase:
         """The part of a step that was broken off, if any."""
@@ -76,6 +81,13 @@ class Training:
         yield
         self._counts["unfinished_backward"] -= 1
         self._counts["backward"] += 1
+        self._after_backward()
+
+    @atomic
+    def _after_backward(self) -> None:
+        if not (steps.in_backward() or steps.is_tracing()):
+            self._by_hand.after_backward()
+            self._edits.mark()
 
     @atomic
     def _before_step(self, *_: Any) -> None:
@@ -95,6 +107,7 @@ class Training:
         self._counts["unfinished_step"] -= 1
         if not self._counts["unfinished_step"]:  # One optimizer may wrap another.
             self._counts["step"] += 1
+            self._by_hand.forget()
             self._interrupts.in_optimizer_step = False
             self._mark_random_state()
 

@@ -22,6 +22,26 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_tracing() -> bool:
+    """Whether a compiler, a transform or a dispatch mode would see the tensor operations made here."""
+    transformed = torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or transformed or torch._C._len_torch_dispatch_stack() > 0
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # An inference tensor keeps no count.
+        return 0
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether this is a dense tensor with memory behind it. FSDP frees that of its gathered parameters."""
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
+    return plain and torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
+
+
 def after_backward(callback: Callable[[], Any]) -> None:
     """Runs `callback` when the current backward pass ends, before those queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,12 +1,13 @@
 """Saves and loads beside DCP, torch-checkpointing and the floor, on 2 ranks.
 
-python -m benchmarks.checkpoint [case ...] [--rounds 3] [--folder DIR] [--without PEER ...]
+python -m benchmarks.checkpoint [case ...] [--rounds 9] [--folder DIR] [--without PEER ...]
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import random
 import shutil
 import statistics
 import tempfile
@@ -108,8 +109,10 @@ class Bench:
     ) -> Times:
         """Medians, after one warm-up round. A contender that takes over 3 s is timed just once."""
         times: dict[str, list[float]] = {name: [] for name in contenders if name not in self.without}
+        order = random.Random(0)
         for _ in range(self.rounds + 1):
-            for name, taken in times.items():
+            # What ran just before decides how warm the free pages are, so no one keeps a place in the queue.
+            for name, taken in order.sample(list(times.items()), len(times)):
                 if len(taken) == 1 and taken[0] > 3 and name not in (OURS, FLOOR):
                     continue
                 before(name)
@@ -254,7 +257,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     known = [*CASES, *MEMORY_CASES]
     parser.add_argument("cases", nargs="*", help=f"{', '.join(known)}; all but the last by default")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--folder", help="on the disk to measure; the temporary folder by default")
     parser.add_argument("--without", nargs="+", default=[], choices=[DCP, SAFETENSORS, TC], metavar="PEER")
     arguments = parser.parse_args()

@@ -10,10 +10,9 @@ from torch.distributed.checkpoint import (
     ChunkStorageMetadata,
     DefaultSavePlanner,
     SavePlan,
-    TensorProperties,
     WriteItem,
 )
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 import parakit as pk

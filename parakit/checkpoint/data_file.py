@@ -24,8 +24,8 @@ from parakit.geometry.dtypes import ITEMSIZES
 from parakit.planning.byte_ranges import checksum_block
 from parakit.planning.save_plan import SavePlan
 
-BATCH_BYTES = 1 << 20
-"""Written at a time: few calls, yet still in cache when hashed. Twice this is erratic in virtual machines."""
+BATCH_BYTES = 128 << 10
+"""Written at a time. Larger writes take larger pages of cache, which virtual machines are slow to supply."""
 SUMS_KEY = "parakit_xxh3"
 SAVE_KEY = "parakit_save"
 

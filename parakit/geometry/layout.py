@@ -93,7 +93,7 @@ class Layout:
         """An irregular layout, from the boxes of each rank. Ranks with an equal box are its replicas."""
         if not isinstance(boxes, Mapping) or not boxes:
             raise ShardingError("Layout.from_boxes needs at least one rank, as in {0: [Box((0,), (4,))]}.")
-        listed, ndims = {}, set()
+        listed, ndims = {}, set[int]()
         for rank in sorted(whole_numbers(boxes, "A layout's ranks")):
             held = tuple(boxes[rank]) if isinstance(boxes[rank], Iterable) else None
             if held is None or not all(isinstance(box, Box) for box in held):

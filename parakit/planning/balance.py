@@ -36,7 +36,8 @@ def divide(specs: Mapping[str, TensorSpec], whole: Collection[str], world_size: 
     """
     divisions = dict.fromkeys(specs, Division())
     holders_of = cache(_holders)
-    fixed, teams = [], defaultdict(list)
+    fixed: list[str] = []
+    teams: dict[tuple[int, bytes], list[str]] = defaultdict(list)
     for name, spec in specs.items():
         holders = None if name in whole else holders_of(spec)
         (fixed if holders is None else teams[holders]).append(name)

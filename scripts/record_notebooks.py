@@ -1,5 +1,6 @@
 """Runs notebooks (all, by default) and stores their outputs, for GitHub to show and nbval to compare."""
 
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -30,7 +31,9 @@ def run(path: Path) -> nbformat.NotebookNode:
             resources={"metadata": {"path": str(path.parent)}},
         ).execute()
     notebook.metadata = nbformat.from_dict(METADATA)
-    return notebook
+    # Temporary folders belong to this machine. sanitize.cfg takes the stand-in for one of them.
+    temporary_folder = re.escape(tempfile.gettempdir()) + r"/tmp\w+"
+    return nbformat.reads(re.sub(temporary_folder, "$TMPDIR", nbformat.writes(notebook)), as_version=4)
 
 
 if __name__ == "__main__":

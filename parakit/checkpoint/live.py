@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -30,18 +28,6 @@ class ModuleEntries(NamedTuple):
 
     raw: dict[str, Any]
     by_name: dict[str, Any]
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A few small objects a tensor set off full collections, which can take longer than the save itself."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def is_stateful(value: object) -> bool:

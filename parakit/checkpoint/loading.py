@@ -13,7 +13,7 @@ from parakit.checkpoint.background import Background
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.demands import Demands, materialise
 from parakit.checkpoint.fetching import Fetch, Fetching, lock_of
-from parakit.checkpoint.live import collector_paused, pieces_of
+from parakit.checkpoint.live import pieces_of
 from parakit.checkpoint.lookup import dotted_prefixes
 from parakit.checkpoint.memory import Sinks
 from parakit.checkpoint.opening import open_checkpoint
@@ -26,6 +26,7 @@ from parakit.errors import CheckpointError
 from parakit.geometry.text import format_count, format_ranks
 from parakit.planning.load_plan import LoadPlan, plan_load
 from parakit.planning.matching import Problem
+from parakit.tensors.collector import collector_paused
 from parakit.tensors.groups import current_rank
 
 UNCHANGED = "The state was not changed."

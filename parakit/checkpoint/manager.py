@@ -13,12 +13,12 @@ from typing import Any
 
 from parakit.checkpoint import folder
 from parakit.checkpoint.background import Background
-from parakit.checkpoint.live import collector_paused
 from parakit.checkpoint.loading import PARTLY_OVERWRITTEN, UNCHANGED, load
 from parakit.checkpoint.peers import GroupPeers
 from parakit.checkpoint.saving import Options, Save
 from parakit.checkpoint.storage import DamageError, PathLike, Storage, reading, storage_for
 from parakit.errors import CheckpointError
+from parakit.tensors.collector import collector_paused
 
 _STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
 _LIKE_A_STEP = re.compile(r"(global_step|step|checkpoint|ckpt|iter)[-_]?\d+", re.ASCII)

@@ -16,7 +16,6 @@ from parakit.checkpoint import folder
 from parakit.checkpoint.background import Background
 from parakit.checkpoint.capture import Capture
 from parakit.checkpoint.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
-from parakit.checkpoint.live import collector_paused
 from parakit.checkpoint.manifest import DataFile, Manifest
 from parakit.checkpoint.memory import stream_of
 from parakit.checkpoint.outline import Merger, Outline
@@ -30,6 +29,7 @@ from parakit.geometry.spec import ModelSpecs
 from parakit.geometry.text import format_ranks
 from parakit.planning.chunks import Division
 from parakit.planning.save_plan import plan_save
+from parakit.tensors.collector import collector_paused
 from parakit.tensors.describe import local_pieces
 
 _UNTOUCHED = "Nothing was saved, and no earlier checkpoint was harmed."

@@ -7,6 +7,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -17,6 +18,7 @@ import parakit
 from parakit.cluster.cell_names import SOURCE_LABELS
 from parakit.cluster.messages import Failure
 from parakit.cluster.rank.interrupts import stack
+from parakit.tensors.collector import collector_paused
 
 _PLUMBING = (f"{torch.__path__[0]}{os.sep}", f"{parakit.__path__[0]}{os.sep}")
 _LIBRARIES = (*_PLUMBING, sysconfig.get_path("stdlib"), "<frozen")
@@ -54,6 +56,13 @@ def users_line(frame: FrameType | None) -> tuple[str, str] | None:
         if _is_users(each.f_code.co_filename):
             return _place(each.f_code.co_filename, each.f_lineno or 0)
     return None
+
+
+def main_threads_line() -> tuple[str, str] | None:
+    """`users_line` of the main thread, asked from another."""
+    # Python 3.11 may collect while it makes a frame object. That lets the main thread free the frame.
+    with collector_paused():
+        return users_line(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

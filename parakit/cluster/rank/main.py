@@ -10,7 +10,6 @@ import io
 import os
 import queue
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -165,7 +164,7 @@ class Rank:
 
     def _report_activity(self) -> None:
         with self._reporting:
-            line = frames.users_line(sys._current_frames().get(threading.main_thread().ident or 0))
+            line = frames.main_threads_line()
             activity = (line and "{}: {}".format(*line), has_user_threads())
             if activity != self._activity:
                 self._activity = activity

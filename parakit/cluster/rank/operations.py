@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from parakit.cluster.messages import Call, Signature
 from parakit.cluster.rank.carrier import Carrier
-from parakit.cluster.rank.frames import users_line
+from parakit.cluster.rank.frames import main_threads_line, users_line
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link, start_thread
 from parakit.cluster.record import CollectiveEvent
@@ -143,8 +143,8 @@ class Operations:
         thread, main = threading.current_thread(), threading.main_thread()
         # On a GPU, autograd runs the cell's backward on a thread of its own.
         background = thread is not main and not (thread.name.startswith("Dummy-") and steps.in_backward())
-        frame = sys._getframe() if background or thread is main else sys._current_frames()[main.ident or 0]
-        line = users_line(frame) or ("a background thread" if background else "a library call", "")
+        found = users_line(sys._getframe()) if background or thread is main else main_threads_line()
+        line = found or ("a background thread" if background else "a library call", "")
         call = Call(self.rank, next(self._serials), signature, *group, *line, background)
         operation = self._open[call.id] = Operation(self, call, transfer, results)
         operation.said_blocked = blocking and not background

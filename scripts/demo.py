@@ -9,5 +9,9 @@ if __name__ == "__main__":
     )
     page = NOTEBOOKS.parent / "build" / "tour.html"
     page.parent.mkdir(exist_ok=True)
-    page.write_text(HTMLExporter().from_notebook_node(run(NOTEBOOKS / "00_tour.ipynb"))[0], encoding="utf-8")
+    tour = run(NOTEBOOKS / "00_tour.ipynb")
+    for cell in tour.cells:
+        if "outputs" in cell:  # A cell's live view leaves an empty display, which nbconvert warns of.
+            cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
+    page.write_text(HTMLExporter().from_notebook_node(tour)[0], encoding="utf-8")
     print(page)

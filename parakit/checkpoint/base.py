@@ -15,7 +15,7 @@ import numpy as np
 from parakit.checkpoint.fetching import Fetch, Place, fetch, lock_of, raw_array, verify_chunk
 from parakit.checkpoint.nodes import Stored, leaves
 from parakit.checkpoint.progress import Progress
-from parakit.checkpoint.storage import DamageError, Storage
+from parakit.checkpoint.stores.storage import DamageError, Storage
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.layout import Layout

@@ -15,7 +15,7 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from parakit.checkpoint.progress import Progress
-from parakit.checkpoint.storage import DamageError, Reader, reading
+from parakit.checkpoint.stores.storage import DamageError, Reader, reading
 from parakit.planning.byte_ranges import checksum_block
 from parakit.planning.chunks import boxes_of_range
 from parakit.planning.load_plan import LoadPlan, Read

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from parakit.checkpoint.limits import MAX_DIMS, MAX_HEADER_BYTES, is_too_deep
-from parakit.checkpoint.storage import DamageError, Reader, reading
+from parakit.checkpoint.stores.storage import DamageError, Reader, reading
 from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES
 

@@ -11,17 +11,17 @@ import torch
 
 from parakit.checkpoint.background import Background
 from parakit.checkpoint.base import Checkpoint
-from parakit.checkpoint.demands import Demands, materialise
 from parakit.checkpoint.fetching import Fetch, Fetching, lock_of
-from parakit.checkpoint.live import pieces_of
-from parakit.checkpoint.lookup import dotted_prefixes
 from parakit.checkpoint.memory import Sinks
 from parakit.checkpoint.opening import open_checkpoint
 from parakit.checkpoint.peers import GroupPeers
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.renaming import Rename, rename_tree
-from parakit.checkpoint.restoring import Restoration, unexpected
-from parakit.checkpoint.storage import PathLike
+from parakit.checkpoint.state.demands import Demands, materialise
+from parakit.checkpoint.state.live import pieces_of
+from parakit.checkpoint.state.lookup import dotted_prefixes
+from parakit.checkpoint.state.restoring import Restoration, unexpected
+from parakit.checkpoint.stores.storage import PathLike
 from parakit.errors import CheckpointError
 from parakit.geometry.text import format_count, format_ranks
 from parakit.planning.load_plan import LoadPlan, plan_load

@@ -11,12 +11,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from parakit.checkpoint import folder
 from parakit.checkpoint.background import Background
 from parakit.checkpoint.loading import PARTLY_OVERWRITTEN, UNCHANGED, load
+from parakit.checkpoint.native import folder
 from parakit.checkpoint.peers import GroupPeers
 from parakit.checkpoint.saving import Options, Save
-from parakit.checkpoint.storage import DamageError, PathLike, Storage, reading, storage_for
+from parakit.checkpoint.stores.storage import DamageError, PathLike, Storage, reading, storage_for
 from parakit.errors import CheckpointError
 from parakit.tensors.collector import collector_paused
 

@@ -7,7 +7,6 @@ import re
 import msgspec
 
 from parakit.checkpoint.base import Checkpoint
-from parakit.checkpoint.folder import MANIFEST, is_ours
 from parakit.checkpoint.foreign import dcp
 from parakit.checkpoint.foreign.archive import LEGACY_MAGIC
 from parakit.checkpoint.foreign.dcp_uncoordinated import RANK_METADATA, UncoordinatedDcpCheckpoint
@@ -23,8 +22,9 @@ from parakit.checkpoint.foreign.safetensors import SHARD_NAME, SafetensorsCheckp
 from parakit.checkpoint.foreign.torch_save import TorchSaveCheckpoint
 from parakit.checkpoint.foreign.zips import MAGIC
 from parakit.checkpoint.limits import MAX_HEADER_BYTES, is_too_deep
-from parakit.checkpoint.native import NativeCheckpoint
-from parakit.checkpoint.storage import DamageError, Entry, PathLike, Storage, reading, storage_for
+from parakit.checkpoint.native.folder import MANIFEST, is_ours
+from parakit.checkpoint.native.native_checkpoint import NativeCheckpoint
+from parakit.checkpoint.stores.storage import DamageError, Entry, PathLike, Storage, reading, storage_for
 from parakit.errors import CheckpointError
 
 # In the order in which transformers looks for them.

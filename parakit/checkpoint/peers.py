@@ -14,7 +14,7 @@ import torch.distributed as dist
 from xxhash import xxh3_64_intdigest
 
 from parakit.checkpoint.nodes import encodable
-from parakit.checkpoint.storage import DamageError
+from parakit.checkpoint.stores.storage import DamageError
 from parakit.errors import CheckpointError, ParakitError
 from parakit.geometry.text import format_ranks
 from parakit.tensors.groups import current_rank, current_world_size, default_device

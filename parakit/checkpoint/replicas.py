@@ -9,11 +9,11 @@ from functools import cache
 import torch
 from xxhash import xxh3_64_digest
 
-from parakit.checkpoint.data_file import sum_stream
 from parakit.checkpoint.fetching import SUM_BYTES
 from parakit.checkpoint.memory import stream_of
-from parakit.checkpoint.outline import PER_RANK_HINT
+from parakit.checkpoint.native.data_file import sum_stream
 from parakit.checkpoint.peers import Peers
+from parakit.checkpoint.state.outline import PER_RANK_HINT
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.spec import ModelSpecs, TensorSpec

@@ -12,17 +12,17 @@ from typing import Any
 import msgspec
 import torch
 
-from parakit.checkpoint import folder
 from parakit.checkpoint.background import Background
-from parakit.checkpoint.capture import Capture
-from parakit.checkpoint.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
-from parakit.checkpoint.manifest import DataFile, Manifest
 from parakit.checkpoint.memory import stream_of
-from parakit.checkpoint.outline import Merger, Outline
+from parakit.checkpoint.native import folder
+from parakit.checkpoint.native.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
+from parakit.checkpoint.native.manifest import DataFile, Manifest
 from parakit.checkpoint.peers import GroupPeers, Peers
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.replicas import Replicas
-from parakit.checkpoint.storage import PathLike, Storage, storage_for
+from parakit.checkpoint.state.capture import Capture
+from parakit.checkpoint.state.outline import Merger, Outline
+from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.spec import ModelSpecs

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import parakit as pk
-from parakit.checkpoint.storage import DamageError
+from parakit.checkpoint.stores.storage import DamageError
 from parakit.cli import reports
 from parakit.cli.output import print_json, print_line
 from parakit.cli.targets import Placement, pair_of

@@ -14,7 +14,7 @@ from parakit.geometry.text import format_bytes, format_count
 
 if TYPE_CHECKING:
     from parakit.checkpoint.base import Checkpoint
-    from parakit.checkpoint.comparison import Diff
+    from parakit.checkpoint.tools.comparison import Diff
     from parakit.planning.load_plan import LoadPlan
 
 _MOST_RANKS, _MOST_TENSORS, _WIDEST_VALUE = 16, 10, 70

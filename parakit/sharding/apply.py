@@ -14,21 +14,22 @@ from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count, format_ranks
-from parakit.sharding import embedding, unsynchronised
 from parakit.sharding.blanks import FilledCheck
 from parakit.sharding.collectives import Axis
 from parakit.sharding.data_parallel import apply_fsdp, reduce_gradients
-from parakit.sharding.linear import SplitLinear
-from parakit.sharding.lockstep import Lockstep
+from parakit.sharding.embeddings import tables
 from parakit.sharding.marks import mark
-from parakit.sharding.pairing import Pairing
 from parakit.sharding.pieces import laid_out_like
 from parakit.sharding.plan import ShardingPlan
+from parakit.sharding.replicas import unsynchronised
 from parakit.sharding.resharding import OutputLayout, gather_for_use
 from parakit.sharding.resolution import resolve
 from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.stale import mark_replaced
 from parakit.sharding.styles import Tablewise
+from parakit.sharding.tensor_parallel.linear import SplitLinear
+from parakit.sharding.tensor_parallel.lockstep import Lockstep
+from parakit.sharding.tensor_parallel.pairing import Pairing
 from parakit.sharding.units import has_forward
 from parakit.sharding.values import Init, as_kind_of, start_values, valueless_copy
 from parakit.sharding.wrapping import recomputed, wrap_forward
@@ -210,8 +211,8 @@ def _split_layers(resolved: Resolved) -> dict[nn.Module, SplitLinear]:
     plan, layers = resolved.plan, {}
     for module, style in resolved.styles.items():
         scale = resolved.grad_scale(plan.mesh.axis_names if isinstance(style, Tablewise) else (style.axis,))
-        if embedding.is_table(module) or isinstance(style, Tablewise):
-            embedding.shard_table(
+        if tables.is_table(module) or isinstance(style, Tablewise):
+            tables.shard_table(
                 module, style, plan.mesh, batch=plan.batch_axes, grad_scale=scale, name=resolved.names[module]
             )
             if plan.param_dtype is not None:

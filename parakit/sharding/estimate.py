@@ -14,11 +14,11 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
 from parakit.planning.dry_run import DryRun, Holding, Traffic
-from parakit.sharding import embedding
-from parakit.sharding.blocks import likely_parts
+from parakit.sharding.embeddings import tables
 from parakit.sharding.layers import widths
 from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.styles import Colwise, Tablewise
+from parakit.sharding.tensor_parallel.blocks import likely_parts
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 Sent = tuple[tuple[str, ...], str, str, int]  # Axes, operation, purpose and bytes.
@@ -135,8 +135,8 @@ def _activation_traffic(resolved: Resolved, tokens: int) -> Iterator[Sent]:
     pairs = {row: columns for block in resolved.blocks for row, columns in block.pairs.items()}
     row_of = {column: row for row, columns in pairs.items() for column in columns}
     for module, style in resolved.styles.items():
-        if embedding.is_table(module) or isinstance(style, Tablewise):
-            rows = embedding.table_traffic(module, style, plan.mesh, batch=plan.batch_axes, tokens=tokens)
+        if tables.is_table(module) or isinstance(style, Tablewise):
+            rows = tables.table_traffic(module, style, plan.mesh, batch=plan.batch_axes, tokens=tokens)
             yield from ((axes, operation, "lookups", size) for axes, operation, size in rows)
             continue
         count, own_rows = plan.mesh.axis_size(style.axis), style.axis in plan.batch_axes

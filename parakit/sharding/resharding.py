@@ -14,10 +14,10 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
 from parakit.sharding.collectives import Axis, chunk_sizes
-from parakit.sharding.linear import SplitLinear
 from parakit.sharding.pieces import working_piece
 from parakit.sharding.resolved import Placed, Resolved
-from parakit.sharding.trial import RUNNING
+from parakit.sharding.tensor_parallel.linear import SplitLinear
+from parakit.sharding.tensor_parallel.trial import RUNNING
 from parakit.sharding.units import has_forward, module_paths
 from parakit.sharding.wrapping import wrap_forward
 from parakit.tensors.dtensor import from_local, reshard_unchecked

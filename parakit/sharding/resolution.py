@@ -10,14 +10,14 @@ from torch.distributed.fsdp import FSDPModule
 
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
-from parakit.sharding import embedding
-from parakit.sharding.blocks import find_blocks
+from parakit.sharding.embeddings import tables
 from parakit.sharding.layers import is_linear, linear_layouts
 from parakit.sharding.marks import plan_of
 from parakit.sharding.patterns import modules_by_name, no_match, parameters_by_name, plain_name, select
 from parakit.sharding.resolved import Placed, Resolved
 from parakit.sharding.stale import trained_parameter
 from parakit.sharding.styles import Style, Tablewise
+from parakit.sharding.tensor_parallel.blocks import find_blocks
 from parakit.sharding.units import ModuleRule, find_units, has_forward, own_tensors, select_modules
 from parakit.tensors.describe import is_distributed
 
@@ -81,7 +81,7 @@ def _claim(claims: dict[Key, tuple[str, Value]], key: Key, name: str, pattern: s
 
 def _match_styles(plan: ShardingPlan, modules: dict[str, nn.Module]) -> dict[nn.Module, Style]:
     claims: dict[nn.Module, tuple[str, Style]] = {}
-    layers = {name: m for name, m in modules.items() if is_linear(m) or embedding.is_table(m)}
+    layers = {name: m for name, m in modules.items() if is_linear(m) or tables.is_table(m)}
     for pattern, style in plan.styles.items():
         if not isinstance(style, Layout):
             # A wildcard passes over what cannot be split, as long as it finds something that can.
@@ -109,8 +109,8 @@ def _apply_styles(resolved: Resolved) -> None:
     mesh, names = resolved.plan.mesh, resolved.names
     wanted: dict[nn.Module, dict[str, Layout]] = {}
     for module, style in resolved.styles.items():
-        if embedding.is_table(module):
-            wanted[module] = {"weight": embedding.table_layout(names[module], module, style, mesh)}
+        if tables.is_table(module):
+            wanted[module] = {"weight": tables.table_layout(names[module], module, style, mesh)}
         else:
             wanted[module] = linear_layouts(names[module], module, style, mesh)
     for placed in resolved.placed:
@@ -157,7 +157,7 @@ def _apply_layouts(resolved: Resolved) -> None:
 def _check_whole_tables(resolved: Resolved) -> None:
     plan = resolved.plan
     for module, name in resolved.names.items():
-        if embedding.is_table(module) and module not in resolved.styles:
+        if tables.is_table(module) and module not in resolved.styles:
             if module.max_norm is not None and plan.batch_axes:
                 raise ShardingError(
                     f"{name!r} has max_norm, which rewrites the rows that a rank looks up, so the ranks' "

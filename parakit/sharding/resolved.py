@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import ModelSpecs, TensorSpec
-from parakit.sharding.blocks import Block
 from parakit.sharding.styles import Style
+from parakit.sharding.tensor_parallel.blocks import Block
 
 if TYPE_CHECKING:
     from parakit.sharding.plan import ShardingPlan

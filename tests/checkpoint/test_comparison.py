@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import parakit as pk
-from parakit.checkpoint import comparison
+from parakit.checkpoint.tools import comparison
 from tests.checkpoint.foreign.support import awkward_tensors, noise
 
 NAN, INF = float("nan"), float("inf")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import parakit as pk
 from parakit.checkpoint.header import parse_header
 from parakit.checkpoint.limits import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES
-from parakit.checkpoint.manifest import decode_manifest
-from parakit.checkpoint.storage import DamageError
+from parakit.checkpoint.native.manifest import decode_manifest
+from parakit.checkpoint.stores.storage import DamageError
 from tests.checkpoint.helpers import data_files, edit_manifest, flip, manifest_text, raises, snapshot
 from tests.checkpoint.version_1 import FOLDER
 
@@ -219,7 +219,8 @@ def test_everything_is_on_disk_before_the_commit(saved, monkeypatch):
     events, replace, unlink = [], os.replace, os.unlink
     kinds = {saved.stat().st_ino: "folder"}
     monkeypatch.setattr(
-        "parakit.checkpoint.local._sync", lambda fd: events.append(kinds.get(os.fstat(fd).st_ino, "file"))
+        "parakit.checkpoint.stores.local._sync",
+        lambda fd: events.append(kinds.get(os.fstat(fd).st_ino, "file")),
     )
     monkeypatch.setattr(os, "replace", lambda *paths: (events.append("commit"), replace(*paths)))
     monkeypatch.setattr(os, "unlink", lambda path: (events.append("delete"), unlink(path)))

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import parakit as pk
 from parakit.checkpoint.fetching import Fetch, fetch
-from parakit.checkpoint.local import LocalReader
 from parakit.checkpoint.memory import Sinks, as_raw
+from parakit.checkpoint.native.offline import write_checkpoint
 from parakit.checkpoint.nodes import Stored
-from parakit.checkpoint.offline import write_checkpoint
+from parakit.checkpoint.stores.local import LocalReader
 from parakit.tensors.describe import local_pieces
 from tests.checkpoint.helpers import assert_same, bytes_read, raises
 

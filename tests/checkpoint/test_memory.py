@@ -7,7 +7,7 @@ import torch
 
 import parakit as pk
 from parakit.checkpoint import memory, progress
-from parakit.checkpoint.offline import SLAB_BYTES
+from parakit.checkpoint.native.offline import SLAB_BYTES
 from tests.checkpoint.helpers import make_model, train
 
 

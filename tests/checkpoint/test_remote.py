@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parakit as pk
-from parakit.checkpoint import remote
+from parakit.checkpoint.stores import remote
 from tests.checkpoint.foreign.support import assert_same, noise
 
 STATE = {"w": noise(300, 40), "t": noise(30, 20).T, "step": 3}

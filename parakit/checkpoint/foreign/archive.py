@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from parakit.checkpoint.foreign.unpickling import Inert, Persistent, origin_of, unpickle
 from parakit.checkpoint.foreign.zips import LOCAL_HEADER_BYTES, ZipReader
 from parakit.checkpoint.limits import MAX_DIMS
-from parakit.checkpoint.storage import Reader
+from parakit.checkpoint.stores.storage import Reader
 from parakit.geometry.dtypes import ITEMSIZES
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from parakit.checkpoint.fetching import WINDOW
 from parakit.checkpoint.foreign.archive import Span
 from parakit.checkpoint.foreign.zips import crc32
-from parakit.checkpoint.storage import DamageError, Reader
+from parakit.checkpoint.stores.storage import DamageError, Reader
 
 
 class CrcReader(Reader):

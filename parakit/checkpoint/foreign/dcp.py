@@ -24,7 +24,7 @@ from parakit.checkpoint.foreign.zips import MAGIC, end_ranges
 from parakit.checkpoint.header import Header, parse_header
 from parakit.checkpoint.limits import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES
 from parakit.checkpoint.nodes import Stored
-from parakit.checkpoint.storage import Storage
+from parakit.checkpoint.stores.storage import Storage
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 

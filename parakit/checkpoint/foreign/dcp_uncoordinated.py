@@ -15,7 +15,7 @@ from parakit.checkpoint.foreign.dcp_metadata import Extent, Metadata, TensorEntr
 from parakit.checkpoint.foreign.foreign_checkpoint import Located, Piece
 from parakit.checkpoint.foreign.zips import crc32
 from parakit.checkpoint.nodes import SavedPerRank
-from parakit.checkpoint.storage import Storage
+from parakit.checkpoint.stores.storage import Storage
 from parakit.errors import CheckpointError
 
 RANK_METADATA = re.compile(r"__(\d{1,6})\.metadata")

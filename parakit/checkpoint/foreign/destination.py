@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from xxhash import xxh32_hexdigest
 
 from parakit.checkpoint.base import Checkpoint
-from parakit.checkpoint.folder import is_ours
 from parakit.checkpoint.foreign.dcp import MEGATRON_VALUES
-from parakit.checkpoint.storage import Storage, Writer
+from parakit.checkpoint.native.folder import is_ours
+from parakit.checkpoint.stores.storage import Storage, Writer
 from parakit.errors import CheckpointError
 
 _PARTS_OF_FOLDERS = re.compile(r".*\.(distcp|metadata|index\.json)|parakit\.json|config\.json")

@@ -7,9 +7,9 @@ import re
 from contextlib import suppress
 from typing import NoReturn
 
-from parakit.checkpoint.folder import MANIFEST, is_ours
 from parakit.checkpoint.foreign.paths import split
-from parakit.checkpoint.storage import Entry, Storage
+from parakit.checkpoint.native.folder import MANIFEST, is_ours
+from parakit.checkpoint.stores.storage import Entry, Storage
 from parakit.errors import CheckpointError
 from parakit.geometry.text import format_count
 

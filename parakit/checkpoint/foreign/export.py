@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parakit.checkpoint.contents import Contents
-from parakit.checkpoint.elements import cast
 from parakit.checkpoint.fetching import WINDOW, bytes_of
-from parakit.checkpoint.offline import slabs
+from parakit.checkpoint.native.offline import slabs
 from parakit.checkpoint.progress import Progress
+from parakit.checkpoint.tools.contents import Contents
+from parakit.checkpoint.tools.elements import cast
 from parakit.geometry.box import Box
 from parakit.geometry.spec import ModelSpecs
 

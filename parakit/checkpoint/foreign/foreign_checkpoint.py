@@ -19,7 +19,7 @@ from parakit.checkpoint.foreign.layouts import arrange
 from parakit.checkpoint.foreign.paths import require_inside
 from parakit.checkpoint.foreign.strided import Strided, is_plain
 from parakit.checkpoint.progress import Progress
-from parakit.checkpoint.storage import DamageError, Storage, reading
+from parakit.checkpoint.stores.storage import DamageError, Storage, reading
 from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES
 from parakit.geometry.spec import TensorSpec

@@ -17,7 +17,7 @@ from parakit.checkpoint.foreign.paths import split
 from parakit.checkpoint.foreign.safetensors import TIES_KEY
 from parakit.checkpoint.header import encode_header, lay_out
 from parakit.checkpoint.nodes import Stored
-from parakit.checkpoint.storage import Storage, reading, storage_for
+from parakit.checkpoint.stores.storage import Storage, reading, storage_for
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.text import format_count

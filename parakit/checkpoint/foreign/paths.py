@@ -1,6 +1,6 @@
 """Paths that lead to a single file, and file names that a checkpoint itself supplies."""
 
-from parakit.checkpoint.storage import Storage, storage_for
+from parakit.checkpoint.stores.storage import Storage, storage_for
 from parakit.errors import CheckpointError
 
 

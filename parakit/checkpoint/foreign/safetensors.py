@@ -14,7 +14,7 @@ from parakit.checkpoint.foreign.crc import CrcReader
 from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint, Located, Piece
 from parakit.checkpoint.header import MARKER_KEY, SHARDING_KEY, Header, read_header
 from parakit.checkpoint.limits import is_too_deep
-from parakit.checkpoint.storage import DamageError, Storage
+from parakit.checkpoint.stores.storage import DamageError, Storage
 from parakit.errors import CheckpointError
 
 TIES_KEY = "tied_weights"

@@ -10,7 +10,7 @@ import numpy as np
 
 from parakit.checkpoint.fetching import WINDOW, Sink, raw_dtype
 from parakit.checkpoint.foreign.archive import View
-from parakit.checkpoint.storage import Reader
+from parakit.checkpoint.stores.storage import Reader
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 from parakit.planning.load_plan import Read

@@ -17,7 +17,7 @@ from parakit.checkpoint.foreign.export import Export
 from parakit.checkpoint.foreign.pickling import Call, Global, Instance, Reference, dumps, size
 from parakit.checkpoint.foreign.zips import ZipWriter
 from parakit.checkpoint.nodes import Stored, StoredArray, children
-from parakit.checkpoint.storage import Writer
+from parakit.checkpoint.stores.storage import Writer
 from parakit.checkpoint.values import numpy_dtype
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box

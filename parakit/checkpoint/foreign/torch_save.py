@@ -11,7 +11,7 @@ from parakit.checkpoint.foreign.crc import CrcReader
 from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint, Located, Piece, locate_view
 from parakit.checkpoint.foreign.unpickling import Inert
 from parakit.checkpoint.nodes import Foreign, Names, Stored
-from parakit.checkpoint.storage import Storage
+from parakit.checkpoint.stores.storage import Storage
 from parakit.errors import CheckpointError
 
 

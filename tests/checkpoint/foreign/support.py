@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from parakit.checkpoint.local import LocalReader
+from parakit.checkpoint.stores.local import LocalReader
 
 SAMPLES = Path(__file__).resolve().parents[4] / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample checkpoints are not here")

@@ -1,0 +1,1 @@
+"""Where checkpoints are kept: a local folder or an object store."""

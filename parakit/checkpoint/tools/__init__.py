@@ -1,0 +1,1 @@
+"""Converts and compares checkpoints of any format, in one process."""

@@ -1,0 +1,250 @@
+"""Converts a checkpoint to another format, layout or dtype, in one process and in bounded memory."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
+
+from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.foreign import dcp, hub_export, torch_export
+from parakit.checkpoint.foreign.destination import Destination, same_path
+from parakit.checkpoint.foreign.export import Export
+from parakit.checkpoint.foreign.paths import split
+from parakit.checkpoint.native.offline import write_checkpoint
+from parakit.checkpoint.nodes import (
+    SEQUENCES,
+    Foreign,
+    Pickled,
+    SavedPerRank,
+    StoredArray,
+    children,
+    join,
+    rebuild,
+    stored_in,
+)
+from parakit.checkpoint.opening import TORCH_SUFFIXES, open_checkpoint
+from parakit.checkpoint.progress import Progress
+from parakit.checkpoint.renaming import Rename
+from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
+from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches
+from parakit.checkpoint.tools.elements import is_float
+from parakit.checkpoint.values import encode
+from parakit.errors import CheckpointError, ShardingError
+from parakit.geometry.dtypes import dtype_name
+from parakit.geometry.layout import Layout
+from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.planning.load_plan import plan_load
+from parakit.planning.save_plan import plan_save
+
+Format = Literal["parakit", "dcp", "huggingface", "safetensors", "torch"]
+Target = Layout | Mapping[str, object] | Callable[[str, TensorSpec], Layout] | None
+
+
+def convert(
+    source: PathLike | Checkpoint,
+    destination: PathLike,
+    *,
+    format: Format | None = None,
+    layout: Target = None,
+    only: Patterns = None,
+    exclude: Patterns = None,
+    rename: Rename | None = None,
+    dtype: object = None,
+    config: Any = None,
+    max_file_bytes: int = 5_000_000_000,
+    overwrite: bool = False,
+    fsync: bool = True,
+    progress: bool | None = None,
+) -> Checkpoint:
+    """Writes a checkpoint of any format anew, without processes and in bounded memory. Returns it, opened.
+
+    `format` is "parakit", "dcp", "huggingface", "safetensors" or "torch"; by default it goes by the suffix of
+    `destination`, and is "parakit" without one. `layout` reshards the first two: it is a target as in
+    `plan_load`, or a function of a tensor's name and spec that gives its Layout.
+
+    `only` and `exclude` choose among the saved dotted names, by prefixes or `*` patterns; `rename` then works
+    as in `load`. `dtype` casts the floating-point tensors, except optimizers' step counts.
+
+    A Hugging Face folder gets the model alone, in files of at most `max_file_bytes`, and its `config`: a
+    config object, a dict or a folder to copy it from; by default, the source's.
+
+    >>> pk.save("ckpt", {"model": torch.nn.Linear(4, 6), "step": 7})
+    >>> pk.convert("ckpt", "on-3-ranks", layout=pk.Layout(pk.Mesh(dp=3), "dp"))
+    <Checkpoint (parakit): 2 tensors, 120 B, from 3 ranks>
+    >>> _ = pk.convert("on-3-ranks", "model.pt", only="model", rename={"model.": ""}, dtype=torch.bfloat16)
+    >>> {name: tensor.dtype for name, tensor in torch.load("model.pt").items()}
+    {'weight': torch.bfloat16, 'bias': torch.bfloat16}
+    """
+    checkpoint, storage = open_checkpoint(source), storage_for(destination)
+    format = _format_of(storage, format, layout, config)
+    wanted_dtype = None if dtype is None else dtype_name(dtype)
+    if wanted_dtype and not is_float(wanted_dtype):
+        raise CheckpointError(
+            f"dtype casts floating-point tensors to another such type, and {wanted_dtype} is none."
+        )
+    if same_path(storage, checkpoint.path) and format != "huggingface":
+        raise CheckpointError(f"{storage.location} is the source itself. Convert to another path.")
+
+    contents = Contents(checkpoint)
+    require_matches(only, exclude, contents.narrow(only, exclude), checkpoint)
+    if rename is not None:
+        contents.rename(rename)
+    elif format == "huggingface":
+        contents.tree = _model_of(contents.tree)
+    if not contents.tree:
+        raise CheckpointError(
+            f"Nothing of {checkpoint.path} is left to convert. Check only, exclude and rename."
+        )
+    if format not in ("huggingface", "safetensors"):
+        contents.tree = _storable(contents.tree, "", format)
+    export = Export(
+        contents, _cast(_laid_out(contents.specs(), layout, checkpoint), contents.tree, wanted_dtype)
+    )
+
+    if format == "parakit":
+        write_checkpoint(
+            storage,
+            export.specs,
+            export.tree,
+            export.read,
+            overwrite=overwrite,
+            fsync=fsync,
+            progress=progress,
+            before_commit=export.finish_reading,
+        )
+        return open_checkpoint(storage.location)
+    try:
+        with Progress("Writing", export.nbytes, progress) as export.progress:
+            place, name = _destination(storage, format, fsync)
+            place.check(checkpoint, overwrite=overwrite, is_folder=not name)
+            if format == "torch":
+                torch_export.write_torch_file(export, place, name)
+            elif format == "dcp":
+                torch_export.write_dcp(export, place)
+            elif format == "safetensors":
+                hub_export.write_safetensors_file(export, place, name)
+            else:
+                companions = hub_export.companion_files(
+                    config, checkpoint, place, wanted_dtype, overwrite=overwrite
+                )
+                hub_export.write_hub_folder(export, place, companions, max_file_bytes)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {storage.location}: {error.strerror or error}.") from error
+    return open_checkpoint(storage.location)
+
+
+def _destination(storage: Storage, format: Format, fsync: bool) -> tuple[Destination, str]:
+    """The folder to write into, and the name of the file if the format is a single one."""
+    if format in ("dcp", "huggingface"):
+        return Destination(
+            storage, dcp.OWN_FILES if format == "dcp" else hub_export.HUB_WEIGHTS, fsync=fsync
+        ), ""
+    folder, name = split(storage)
+    return Destination(folder, re.compile(re.escape(name)), fsync=fsync), name
+
+
+def _format_of(storage: Storage, format: Format | None, layout: Target, config: Any) -> Format:
+    if format is None:
+        format = "torch" if storage.location.endswith(TORCH_SUFFIXES) else "parakit"
+        format = "safetensors" if storage.location.endswith(".safetensors") else format
+    if format not in get_args(Format):
+        raise CheckpointError(f"The format {format!r} is unknown. Use one of: {', '.join(get_args(Format))}.")
+    if layout is not None and format not in ("parakit", "dcp"):
+        raise CheckpointError(
+            f"The format {format!r} holds whole tensors. For a layout, use 'parakit' or 'dcp'."
+        )
+    if config is not None and format != "huggingface":
+        raise CheckpointError(f"config is for format='huggingface', but the format here is {format!r}.")
+    return format
+
+
+def _model_of(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """The model in a training state. `from_pretrained` would ignore its names under any further prefix."""
+    holders = {
+        key: branch
+        for key, branch in tree.items()
+        if isinstance(branch, dict)
+        and not isinstance(branch, SavedPerRank)
+        and "param_groups" not in branch
+        and any(stored_in(branch))
+    }
+    if "model" in holders or len(holders) == 1:
+        return holders.get("model") or holders.popitem()[1]
+    if holders:
+        raise CheckpointError(
+            f"A Hugging Face folder holds one model, and any of {', '.join(map(repr, holders))} could be it. "
+            f"Choose with only={next(iter(holders))!r}, or give the names that you want with rename."
+        )
+    return tree
+
+
+def _storable(node: Any, path: str, format: Format) -> Any:
+    """The tree with inert data for unknown objects. Raises for a value that the format cannot hold."""
+    if isinstance(node, Foreign) and node.content is not None:
+        warnings.warn(
+            f"{path!r} is a {node.type_name}; it is converted to a plain dict of its data.", stacklevel=1
+        )
+        node = node.content
+    if isinstance(node, dict):
+        return rebuild(
+            node, ((key, _storable(child, join(path, key), format)) for key, child in node.items())
+        )
+    if isinstance(node, SEQUENCES):
+        return rebuild(node, (_storable(child, join(path, key), format) for key, child in children(node)))
+    try:
+        if isinstance(node, Foreign) or (isinstance(node, Pickled) and format != "parakit"):
+            raise TypeError
+        if format == "parakit":
+            encode(node)
+    except TypeError:
+        kind = getattr(node, "type_name", type(node).__name__)
+        raise CheckpointError(
+            f"Cannot convert {path!r}: it is a {kind}, which only running a pickle would restore. "
+            f"Leave it out with exclude={path!r}."
+        ) from None
+    return node
+
+
+def _laid_out(specs: ModelSpecs, layout: Target, checkpoint: Checkpoint) -> ModelSpecs:
+    if layout is None:
+        return specs
+    if callable(layout):
+        layout = {
+            name: TensorSpec(spec.shape, spec.dtype, layout(name, spec)) for name, spec in specs.items()
+        }
+    elif not isinstance(layout, Layout | Mapping):
+        raise ShardingError(
+            f"layout takes a Layout, such as Layout(mesh, 'dp'), or specs, not a {type(layout).__name__}."
+        )
+    saved = plan_save(specs)
+    if all(name in checkpoint.tensors for name in specs):
+        saved.follows = checkpoint.follows
+    plan = plan_load(saved, layout, cast=True)
+    plan.check()
+    # What the target does not mention, such as a sampler's state, is whole on every rank.
+    whole = Layout(next(iter(plan.target.values())).layout.mesh) if plan.target else None
+    laid_out = ModelSpecs(ties=specs.ties)
+    for name, spec in specs.items():
+        wanted = plan.target.get(specs.ties.get(name, name))
+        laid_out[name] = TensorSpec(spec.shape, spec.dtype, wanted.layout if wanted else whole or spec.layout)
+    return laid_out
+
+
+def _cast(specs: ModelSpecs, tree: dict[Any, Any], dtype: str | None) -> ModelSpecs:
+    if dtype is None:
+        return specs
+    # bfloat16 cannot count past 256, and a numpy array's dtype is part of its value.
+    kept = {
+        node.name
+        for node in stored_in(tree)
+        if isinstance(node, StoredArray) or node.name.rpartition(".")[2] == "step"
+    }
+    cast = {
+        name: TensorSpec(spec.shape, dtype, spec.layout)
+        if is_float(spec.dtype) and specs.ties.get(name, name) not in kept
+        else spec
+        for name, spec in specs.items()
+    }
+    return ModelSpecs(cast, ties=specs.ties)

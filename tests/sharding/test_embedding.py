@@ -1,7 +1,9 @@
 import copy
 import itertools
+import random
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -154,6 +156,54 @@ def test_look_up_gives_what_the_tables_do_with_the_collectives_of_one(run_ranks)
     run_ranks(4, check)
 
 
+@pytest.mark.parametrize("mesh", [RING, GRID], ids=["ring", "grid"])
+def test_tables_of_one_kind_but_any_size_and_options_are_looked_up_as_one(run_ranks, mesh):
+    def build(chance):
+        """Tables that differ in all but their width."""
+        tables = []
+        for _ in range(chance.randint(2, 9)):
+            rows = chance.choice([2, 5, 13, 40])
+            options = {"padding_idx": chance.choice([None, 1])}
+            if chance.random() < 0.7:
+                options |= {"mode": chance.choice(["sum", "sum", "mean", "max"])}
+                table = nn.EmbeddingBag(rows, 3, include_last_offset=chance.random() < 0.5, **options)
+            else:
+                table = nn.Embedding(rows, 3, **options)
+            table.weight.data.normal_()
+            tables.append(table.requires_grad_(not tables or chance.random() < 0.7))
+        return nn.ModuleList(tables).double()
+
+    def run(tables, batch):
+        inputs = [arguments(table, (batch + index // 2) % 4, index) for index, table in enumerate(tables)]
+        outputs = [output.mul_(2) if output.numel() else output for output in pk.look_up(tables, inputs)]
+        sum(map(loss_of, outputs)).backward()
+        return outputs, [given[2].grad for given in inputs if len(given) == 3]
+
+    def check():
+        for seed in range(24):
+            chance = random.Random(seed)
+            torch.manual_seed(seed)
+            plain, styles = build(chance), {}
+            for name, table in plain.named_children():
+                styles[name] = [pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(chance.randrange(4))][
+                    seed % 3
+                ]
+                if getattr(table, "mode", None) == "max" and seed % 3 == 0:
+                    styles[name] = pk.Colwise("dp")
+            plan = pk.ShardingPlan(mesh, styles, batch="dp" if seed % 4 else None, grad_reduce="sum")
+            tables = pk.shard(copy.deepcopy(plain), plan)
+            mine, count = own_batch(plan)
+            expected = [run(plain, batch) for batch in range(count)][mine]
+            torch.testing.assert_close(run(tables, mine), expected)
+            for table, whole in zip(tables, plain, strict=True):
+                if whole.weight.requires_grad:
+                    assert_pieces(table.weight.grad, whole.weight.grad)
+                else:
+                    assert table.weight.grad is None
+
+    run_ranks(4, check)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("rows", [50, 270_000])
@@ -167,10 +217,10 @@ def test_a_pieces_gradient_is_right_for_many_ids_and_in_half_precision(device, d
         ids.view(-1, 10), exact, mode="sum", per_sample_weights=weights.cpu().double().view(-1, 10)
     )
     bags.backward(grad.cpu().double())
-    reading = Reading(ids.numpy(), lengths.numpy(), weights, piece.device)
+    reading = Reading(ids.numpy(), lengths.numpy(), weights, np.array([[9000]]), np.array([[900]]))
     for actual, expected in [
-        (reading.vectors(piece, False), bags),
-        (reading.piece_gradient(piece, grad), exact.grad),
+        (reading.vectors([piece], False), bags),
+        (reading.gradient([piece], grad), exact.grad),
     ]:
         torch.testing.assert_close(actual.cpu().double(), expected, rtol=tolerance, atol=0)
 
@@ -245,6 +295,7 @@ def test_one_ranks_bad_input_is_an_error_on_every_rank_and_the_next_lookup_works
             "1-D ids without offsets": (ids,),
             r"must start at 0.*They are \[1, 2\]": (ids, ids[:2]),
             r"never pass the number of ids, 3": (ids, torch.tensor([0, 4])),
+            r"never fall.*They are \[0, 2, 1\]": (ids, torch.tensor([0, 2, 1])),
             "need the ids' shape": (*good, torch.ones(2)),
         }
         for style in (pk.Rowwise("dp"), pk.Colwise("dp"), pk.Tablewise(0)):
@@ -255,12 +306,18 @@ def test_one_ranks_bad_input_is_an_error_on_every_rank_and_the_next_lookup_works
                 with pytest.raises(pk.ShardingError, match=f"Rank 1 cannot look up.*{message}") as caught:
                     table(*(bad if rank else good))
                 assert isinstance(caught.value, IndexError) == ("out of range" in message)
+                with pytest.raises(pk.ShardingError, match=f"Rank 1 cannot look up.*{message}"):
+                    pk.look_up([table] * 3, [good, bad if rank else good, good])
             torch.testing.assert_close(table(*good), plain(*good))
 
             tables = nn.ModuleList([nn.Embedding(9, 4), nn.Embedding(9, 4)])
             pk.shard(tables, pk.ShardingPlan(mesh, {"*": style}))
             with pytest.raises(pk.ShardingError, match="add 'dp' to the plan's batch="):
                 tables[0](ids.roll(rank))
+            with pytest.raises(pk.ShardingError, match=r"different ids to the Embedding\(9, 4\) '1'"):
+                pk.look_up(tables, [ids, ids.roll(rank)])
+            with pytest.raises(IndexError, match=r"Rank 1 cannot look up the Embedding\(9, 4\) '1': id 10 "):
+                pk.look_up(tables, [ids, ids + 7 * rank])
             with pytest.raises(pk.ShardingError, match="same tables in the same order"):
                 tables[rank](ids)
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Ints
-from parakit.sharding.embeddings.batch import NOTHING
-from parakit.sharding.embeddings.call import Call, Notice, Parcels, Share
-from parakit.sharding.embeddings.messages import Post, cut
+from parakit.sharding.embeddings.batch import NOTHING, slices
+from parakit.sharding.embeddings.call import NOTICE_SIZE, Call, Order
+from parakit.sharding.embeddings.messages import Parcel, Post
+from parakit.sharding.embeddings.share import Share
 from parakit.sharding.replicas import unsynchronised
 from parakit.tensors.compat.ddp import call_hooks
 from parakit.tensors.groups import process_group
@@ -27,7 +28,7 @@ class Lookup:
         self.share = share
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        return _look_up_together([(self.share, args, kwargs)])[0]
+        return _look_up_together([Order(self.share, args, kwargs)])[0]
 
 
 def look_up(tables: Any, inputs: Any) -> Any:
@@ -54,14 +55,14 @@ def look_up(tables: Any, inputs: Any) -> Any:
         raise ShardingError("look_up takes two lists of the same length, or two dicts: tables, then inputs.")
 
     results: dict[int, Tensor] = {}
-    together: dict[Any, dict[int, Any]] = {}
+    together: dict[Any, dict[int, Order]] = {}
     for index, (table, given) in enumerate(zip(tables, inputs, strict=True)):
         args = tuple(given) if isinstance(given, tuple | list) else (given,)
         lookup = vars(table).get("forward")
         if isinstance(lookup, Lookup) and all(hook is unsynchronised.on_call for hook in call_hooks(table)):
             unsynchronised.on_call(table)
             kind = (lookup.share.mesh, lookup.share.axes, table.weight.dtype, lookup.share.ids_travel)
-            together.setdefault(kind, {})[index] = (lookup.share, args, {})
+            together.setdefault(kind, {})[index] = Order(lookup.share, args, {})
         else:
             results[index] = table(*args)
     for calls in together.values():
@@ -70,43 +71,59 @@ def look_up(tables: Any, inputs: Any) -> Any:
 
 
 @torch.compiler.disable
-def _look_up_together(given: list[tuple[Share, Any, Any]]) -> list[Tensor]:
-    first = given[0][0]
+def _look_up_together(orders: list[Order]) -> list[Tensor]:
+    first = orders[0].share
     post = Post(process_group(first.mesh, first.axes), first.table.weight.device)
+    stacks = _stacks([order.share for order in orders])
     try:
-        calls = [Call(*arguments) for arguments in given]
+        calls = [Call([orders[index] for index in stack]) for stack in stacks]
     except ShardingError as error:
         post.swap_requests(error, 0)
         raise
-    subject = zlib.crc32(str([(call.share.label, call.table.requires_grad) for call in calls]).encode())
-    messages = post.swap_requests(_write(calls), subject)
-    requests = _read(calls, messages)
-    vectors = _Exchange.apply(post, calls, requests, *(c.table for c in calls), *(c.weights for c in calls))
-    return [call.finish(result) for call, result in zip(calls, vectors, strict=True)]
+    subject = str([(call.share.kind, [s.label for s in call.shares], call.trained) for call in calls])
+    requests = _read(calls, post.swap_requests(_write(calls), zlib.crc32(subject.encode())))
+    tables = [table for call in calls for table in call.tables]
+    vectors = _Exchange.apply(post, calls, requests, *tables, *(call.weights for call in calls))
+    results: dict[int, Tensor] = {}
+    for call, stack, part in zip(calls, stacks, slices(map(len, stacks)), strict=True):
+        results.update(zip(stack, call.finish(vectors[part]), strict=True))
+    return [results[index] for index in range(len(orders))]
+
+
+def _stacks(shares: list[Share]) -> list[list[int]]:
+    """The tables that make one call. A maximum's gradient is found for each table alone."""
+    stacks: dict[Any, list[int]] = {}
+    for index, share in enumerate(shares):
+        is_alone = share.pooled and share.table.mode == "max"
+        kind = index if is_alone else (share.kind, share.table.weight.requires_grad)
+        stacks.setdefault(kind, []).append(index)
+    return [sorted(stack, key=lambda index: shares[index].owner or 0) for stack in stacks.values()]
 
 
 def _write(calls: list[Call]) -> list[Ints]:
-    """The message to each rank: a notice for each table, then each table's ids and bag lengths."""
-    notices = np.array([call.notices() for call in calls], np.int64)
+    """The message to each rank: a notice for each table, then each call's ids and bag lengths."""
     messages = []
-    for rank in range(notices.shape[1]):
+    for rank, notices in enumerate(np.concatenate([call.notices() for call in calls], 1)):
         requests = [call.requests[rank] for call in calls if call.share.ids_travel]
         body = [part for r in requests for part in (r.ids, NOTHING if r.lengths is None else r.lengths)]
-        messages.append(np.concatenate([notices[:, rank].ravel(), *body]))
+        messages.append(np.concatenate([notices.ravel(), *body]))
     return messages
 
 
 def _read(calls: list[Call], messages: list[Ints]) -> list[tuple[Ints, Ints | None]]:
     """Gives each call its notices. Returns the ids and bag lengths that it must answer, of all ranks."""
-    count = len(calls) * len(Notice._fields)
-    notices = np.stack([message[:count].reshape(len(calls), -1) for message in messages], 1)
-    for call, heard in zip(calls, notices.tolist(), strict=True):
-        call.hear(list(map(Notice._make, heard)))
+    tables = [len(call.tables) for call in calls]
+    count = sum(tables) * NOTICE_SIZE
+    notices = np.stack([message[:count] for message in messages]).reshape(len(messages), -1, NOTICE_SIZE)
+    for call, part in zip(calls, slices(tables), strict=True):
+        call.hear(notices[:, part])
     if not calls[0].share.ids_travel:
         own = [call.requests[call.share.index] for call in calls]
         return [(request.ids, request.lengths) for request in own]
-    sizes = notices[:, :, :2] * np.array([[[1, call.share.pooled]] for call in calls])
-    parts = [cut(message[count:], sizes[:, rank].ravel().tolist()) for rank, message in enumerate(messages)]
+    parts = []
+    for rank, message in enumerate(messages):
+        sizes = [n for c in calls for n in (c.ids_served[rank], c.outputs_served[rank] * c.share.pooled)]
+        parts.append([message[count:][part] for part in slices(sizes)])
     joined = [np.concatenate(by_rank) for by_rank in zip(*parts, strict=True)]
     return [(joined[2 * i], joined[2 * i + 1] if call.share.pooled else None) for i, call in enumerate(calls)]
 
@@ -118,47 +135,43 @@ class _Exchange(torch.autograd.Function):
     def forward(
         ctx: Any, post: Post, calls: list[Call], requests: list[tuple[Ints, Ints | None]], *_: Tensor | None
     ) -> tuple[Tensor, ...]:
-        weighted = [call for call in calls if call.weights is not None]
-        brought = _to_owners(post, {call: (call.weights_asked(), call.ids_served) for call in weighted})
-        weights = {call: torch.cat(list(parts)) for call, parts in brought.items()}
+        weights = _to_owners(post, {call: call.weights_asked() for call in calls if call.weights is not None})
         answers = [
             call.answer(*request, weights.get(call)) for call, request in zip(calls, requests, strict=True)
         ]
-        arrived = post.swap_values(answers, [call.answer_sizes for call in calls])
-        vectors = [call.assemble(parts) for call, parts in zip(calls, arrived, strict=True)]
+        vectors: list[Tensor] = []
+        for call, arrived in zip(calls, post.swap_values(answers), strict=True):
+            vectors += call.assemble(arrived)
 
         ctx.post, ctx.calls = post, calls
-        ctx.save_for_backward(*(call.table for call in calls if call.learns_weights))
-        ctx.mark_non_differentiable(
-            *(v for c, v in zip(calls, vectors, strict=True) if not c.is_differentiable)
-        )
+        ctx.save_for_backward(*(table for call in calls if call.learns_weights for table in call.tables))
+        wanted = [flag for call in calls for flag in call.differentiable]
+        ctx.mark_non_differentiable(*(each for each, flag in zip(vectors, wanted, strict=True) if not flag))
         return tuple(vectors)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        post, calls, _ = (
-            ctx.post,
-            ctx.calls,
-            ctx.saved_tensors,
-        )  # Reading these raises if a table has changed.
-        pairs = [(call, grad) for call, grad in zip(calls, grads, strict=True) if call.is_differentiable]
-        arrived = _to_owners(post, {call: (call.spread(grad), call.sizes_served) for call, grad in pairs})
-        taken = {call: call.take_gradient(parts) for call, parts in arrived.items()}
-
-        learning = [call for call in calls if call.learns_weights]
-        awaited = [[len(request.ids) for request in call.requests] for call in learning]
-        returned = post.swap_values([taken[call][1] for call in learning], awaited)
-        of_weights = {call: call.weights_gradient(p) for call, p in zip(learning, returned, strict=True)}
-        of_tables = [taken[call][0] if call in taken else None for call in calls]
+        post, calls = ctx.post, ctx.calls
+        _ = ctx.saved_tensors  # Reading these raises if a table has changed.
+        parts = zip(calls, slices(len(call.tables) for call in calls), strict=True)
+        arrived = _to_owners(post, {c: c.spread(grads[part]) for c, part in parts if any(c.differentiable)})
+        of_tables: list[Tensor | None] = []
+        replies = {}
+        for call in calls:
+            found, reply = call.take_gradient(arrived[call]) if call in arrived else (None, None)
+            of_tables += found or [None] * len(call.tables)
+            if reply is not None:
+                replies[call] = reply
+        returned = zip(replies, post.swap_values(list(replies.values())), strict=True)
+        of_weights = {call: call.weights_gradient(flat) for call, flat in returned}
         return None, None, None, *of_tables, *map(of_weights.get, calls)
 
 
-def _to_owners(post: Post, parcels: dict[Call, tuple[Parcels, list[int]]]) -> dict[Call, Parcels]:
-    """Sends each call's parcels, given with the sizes of those it awaits, the way that its ids went."""
+def _to_owners(post: Post, parcels: dict[Call, Parcel]) -> dict[Call, Tensor]:
+    """Sends each call's parcel the way that its ids went."""
     if not all(call.share.ids_travel for call in parcels):
-        return {call: [sent[call.share.index]] for call, (sent, _) in parcels.items()}
-    arrived = post.swap_values(
-        [sent for sent, _ in parcels.values()], [sizes for _, sizes in parcels.values()]
-    )
-    return dict(zip(parcels, arrived, strict=True))
+        return {
+            call: parcel.values[slices(parcel.sent)[call.share.index]] for call, parcel in parcels.items()
+        }
+    return dict(zip(parcels, post.swap_values(list(parcels.values())), strict=True))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +12,21 @@ from torch import Tensor
 
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Ints
-from parakit.sharding.embeddings.batch import IdError
+from parakit.sharding.embeddings.batch import slices
+from parakit.sharding.embeddings.inputs import IdError
 from parakit.tensors.groups import gather_values
 
 # A receiver must know a message's size, so this many numbers, over all ranks, travel with the sizes.
 _FIRST_ROUND = 32_768
 _HEADER = 4
+
+
+class Parcel(NamedTuple):
+    """Flat values for all ranks, with how many go to each and how many each sends back."""
+
+    values: Tensor
+    sent: list[int]
+    awaited: list[int]
 
 
 class Post:
@@ -59,20 +68,21 @@ class Post:
             return received
         rests, awaited = [message[room:] for message in messages], [max(0, size - room) for size in sizes]
         arrived = self._swap_numbers(np.concatenate(rests), [len(rest) for rest in rests], awaited)
-        return [np.concatenate(halves) for halves in zip(received, cut(arrived, awaited), strict=True)]
+        return [
+            np.concatenate([head, arrived[rest]])
+            for head, rest in zip(received, slices(awaited), strict=True)
+        ]
 
-    def swap_values(
-        self, parcels: list[Sequence[Tensor]], awaited: list[list[int]]
-    ) -> list[Sequence[Tensor]]:
-        """Sends flat tensors, listed by table and then by rank. Those that come have the sizes `awaited`."""
-        if not parcels:
-            return []
-        to_ranks, from_ranks = list(zip(*parcels, strict=True)), list(zip(*awaited, strict=True))
-        sent = [sum(piece.numel() for piece in pieces) for pieces in to_ranks]
+    def swap_values(self, parcels: Sequence[Parcel]) -> list[Tensor]:
+        """Sends all parcels in one collective. For each, returns what the ranks sent, one after another."""
+        if len(parcels) < 2:
+            return [self._swap(*parcel) for parcel in parcels]
+        to_ranks = zip(*(parcel.values.split_with_sizes(parcel.sent) for parcel in parcels), strict=True)
+        sent, awaited = np.array([(parcel.sent, parcel.awaited) for parcel in parcels]).transpose(1, 2, 0)
         outgoing = torch.cat([piece for pieces in to_ranks for piece in pieces])
-        incoming = self._swap(outgoing, sent, [sum(sizes) for sizes in from_ranks])
-        arrived = incoming.split_with_sizes([size for sizes in from_ranks for size in sizes])
-        return [arrived[index :: len(parcels)] for index in range(len(parcels))]
+        incoming = self._swap(outgoing, sent.sum(1).tolist(), awaited.sum(1).tolist())
+        arrived = incoming.split_with_sizes(awaited.ravel().tolist())
+        return [torch.cat(arrived[index :: len(parcels)]) for index in range(len(parcels))]
 
     def _swap_numbers(self, outgoing: Ints, sent: list[int], awaited: list[int]) -> Ints:
         return self._swap(torch.from_numpy(outgoing).to(self.device), sent, awaited).cpu().numpy()
@@ -81,8 +91,3 @@ class Post:
         incoming = outgoing.new_empty(sum(awaited), *outgoing.shape[1:])
         dist.all_to_all_single(incoming, outgoing, awaited, sent, group=self.group)
         return incoming
-
-
-def cut(numbers: Ints, sizes: Sequence[int]) -> list[Ints]:
-    """Consecutive pieces of these sizes."""
-    return [numbers[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

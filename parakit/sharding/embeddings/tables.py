@@ -10,8 +10,8 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.text import format_ranks
-from parakit.sharding.embeddings.call import Share, Table, spanned_axes
 from parakit.sharding.embeddings.lookup import Lookup
+from parakit.sharding.embeddings.share import Share, Table, spanned_axes
 from parakit.sharding.styles import Colwise, Style, Tablewise
 
 _REFUSED_OPTIONS = {

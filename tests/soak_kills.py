@@ -21,6 +21,11 @@ import torch
 import torch.distributed as dist
 
 import parakit as pk
+from parakit import checkpoint
+from parakit.checkpoint import manager as managing
+from parakit.checkpoint import peers
+from parakit.checkpoint.native import folder
+from parakit.checkpoint.stores import local
 from tests.ranks import run_ranks
 
 WORLD_SIZE = 2
@@ -75,10 +80,8 @@ def save_until_killed(root, seed):
     rng = random.Random(seed)
     victim, is_overwrite, is_async = rng.choice([0, 0, 1]), rng.random() < 0.6, rng.random() < 0.3
     # Most kills fall among the lines that touch the disk or commit, where they could do harm.
-    touching = ["checkpoint/local.py", "checkpoint/folder.py", "checkpoint/manager.py"]
-    files = rng.choice(
-        [touching, touching, ["checkpoint/peers.py", "checkpoint/local.py"], ["parakit/checkpoint/"]]
-    )
+    touching = [local.__file__, folder.__file__, managing.__file__]
+    files = rng.choice([touching, touching, [peers.__file__, local.__file__], checkpoint.__path__])
     manager = pk.CheckpointManager(root, keep=1)
 
     def save(step):

@@ -6,12 +6,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import ClassVar
 
 import msgspec
 import torch
 
+from parakit.checkpoint.in_flight import track
 from parakit.checkpoint.memory import host_buffer, region
 from parakit.checkpoint.peers import Outcome, Peers, losing_contact
 from parakit.errors import CheckpointError
@@ -24,28 +25,23 @@ _MOST_VALUE_BYTES = 4 << 20  # TCPStore refuses large values.
 
 
 class Background:
-    """The one save that this process may have in flight, and the buffer that is kept for the next."""
+    """One save in the background. Its buffer is its own until it ends, and is then kept for the next."""
 
-    _future: ClassVar[Future[None] | None] = None
-    _buffer: ClassVar[torch.Tensor | None] = None
+    _spare: ClassVar[list[torch.Tensor]] = []
 
-    @classmethod
-    def wait(cls) -> None:
-        """Waits for the save in flight, whatever its result."""
-        if cls._future is not None:
-            wait([cls._future])
-
-    @classmethod
-    def stage(cls, files: list[list[torch.Tensor]]) -> list[memoryview]:
+    def stage(self, files: list[list[torch.Tensor]]) -> list[memoryview]:
         """A copy of the bytes of each list of tensors."""
         sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in files]
         rooms = [-(-size // 64) * 64 for size in sizes]
         devices = {tensor.device for tensors in files for tensor in tensors if tensor.is_cuda}
-        buffer = cls._buffer
+        try:
+            buffer: torch.Tensor | None = self._spare.pop()
+        except IndexError:
+            buffer = None
         if buffer is None or len(buffer) < sum(rooms) or (devices and not buffer.is_pinned()):
-            buffer = cls._buffer = None
-            buffer = cls._buffer = host_buffer(sum(rooms), pinned=bool(devices))
-        copies, start = [], 0
+            del buffer  # Two at once may not fit.
+            buffer = host_buffer(sum(rooms), pinned=bool(devices))
+        self._buffer, copies, start = buffer, [], 0
         for tensors, size, room in zip(files, sizes, rooms, strict=True):
             position = start
             for tensor in tensors:
@@ -59,8 +55,7 @@ class Background:
             torch.cuda.current_stream(device).synchronize()
         return copies
 
-    @classmethod
-    def start(cls, save_id: str, finish: Callable[[Peers], None]) -> Future[None]:
+    def start(self, save_id: str, finish: Callable[[Peers], None]) -> Future[None]:
         """Runs the rest of a save on a thread that the interpreter waits for at exit."""
         future: Future[None] = Future()
         future.set_running_or_notify_cancel()
@@ -68,8 +63,12 @@ class Background:
 
         def run() -> None:
             try:
-                with losing_contact():
-                    finish(peers)
+                try:
+                    with losing_contact():
+                        finish(peers)
+                finally:
+                    self._spare[:] = [self._buffer]
+                    del self._buffer
             except BaseException as error:
                 # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
                 logging.getLogger("parakit").error("A background save failed: %s", error)
@@ -79,9 +78,11 @@ class Background:
 
         worker = threading.Thread(target=run, name="parakit-save", daemon=False)
         worker.start()
-        cls._future = future
+        track(future)
         if peers.world_size > 1:
             threading.Thread(target=peers.beat, args=(worker,), name="parakit-beat", daemon=True).start()
+        if not threading.main_thread().is_alive():  # The program is ending, and may not join it any more.
+            worker.join()
         return future
 
 

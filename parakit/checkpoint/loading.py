@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from parakit.checkpoint.background import Background
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.fetching import Fetch, Fetching, lock_of
 from parakit.checkpoint.memory import Sinks
@@ -135,7 +134,6 @@ class _Load:
             action()
 
     def _open(self, *, all_ranks: bool) -> tuple[dict[Any, Any], dict[str, str]]:
-        Background.wait()
         self._checkpoint = checkpoint = open_checkpoint(self.path)
         self.path = checkpoint.path
         self._demands = Demands(

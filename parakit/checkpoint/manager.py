@@ -8,15 +8,17 @@ import re
 import warnings
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from parakit.checkpoint.background import Background
+from parakit.checkpoint.in_flight import wait_for_saves
 from parakit.checkpoint.loading import PARTLY_OVERWRITTEN, UNCHANGED, load
 from parakit.checkpoint.native import folder
 from parakit.checkpoint.peers import GroupPeers
+from parakit.checkpoint.renaming import Rename
 from parakit.checkpoint.saving import Options, Save
-from parakit.checkpoint.stores.storage import DamageError, PathLike, Storage, reading, storage_for
+from parakit.checkpoint.stores.storage import DamageError, Entry, PathLike, Storage, reading, storage_for
 from parakit.errors import CheckpointError
 from parakit.tensors.collector import collector_paused
 
@@ -39,25 +41,57 @@ class CheckpointManager:
     ([20, 30], 30, [30.0, 30.0])
     """
 
-    def __init__(self, root: PathLike, keep: int | None = 3) -> None:
+    def __init__(self, root: PathLike, *, keep: int | None = 3) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise CheckpointError(f"keep must be at least 1, or None to keep every checkpoint, not {keep!r}.")
-        self._root, self.keep = storage_for(root), keep
+        self._root, self._keep = storage_for(root), keep
         self._damaged: set[int] = set()
         self._replaceable: set[int] = set()  # Once damaged; the same on every rank.
         self._has_swept = False
 
     @collector_paused()
-    def save(self, step: int, state: Any, **options: Any) -> None:
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        overwrite: bool = False,
+        fsync: bool = True,
+        check_replicas: bool = True,
+        allow_pickle: bool = False,
+        progress: bool | None = None,
+    ) -> None:
         """Saves one step, with the options of `pk.save`. Every rank calls it."""
-        self._saving(step, state, options).run()
+        self._saving(step, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).run(state)
 
     @collector_paused()
-    def save_async(self, step: int, state: Any, **options: Any) -> Future[None]:
+    def save_async(
+        self,
+        step: int,
+        state: Any,
+        *,
+        overwrite: bool = False,
+        fsync: bool = True,
+        check_replicas: bool = True,
+        allow_pickle: bool = False,
+        progress: bool | None = False,
+    ) -> Future[None]:
         """Saves one step in the background, with the options of `pk.save_async`. Every rank calls it."""
-        return self._saving(step, state, {"progress": False, **options}).start()
+        return self._saving(step, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).start(
+            state
+        )
 
-    def load(self, state: Any, *, step: int | None = None, **options: Any) -> int | None:
+    def load(
+        self,
+        state: Any,
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        cast: bool = False,
+        rename: Rename | None = None,
+        allow_pickle: bool = False,
+        progress: bool | None = None,
+    ) -> int | None:
         """Fills `state` from one step, or the latest, and returns that step: None if there is none yet.
 
         A damaged latest checkpoint gets a warning, and the one before it is tried. A state that does not
@@ -66,11 +100,12 @@ class CheckpointManager:
         if state is None:
             raise CheckpointError("Give the manager a state to fill, or use pk.load on a path_of(step).")
         peers = GroupPeers()
-        steps: list[int] = peers.decide(Background.wait, lambda _: self._committed())
+        fill = partial(load, cast=cast, rename=rename, allow_pickle=allow_pickle, progress=progress)
+        steps: list[int] = peers.decide(wait_for_saves, lambda _: self._committed())
         if step is not None:
             if step not in steps:
                 raise CheckpointError(f"{self._root.location} has no step {step}. Its steps are: {steps}.")
-            load(self.path_of(step), state, **options)
+            fill(self.path_of(step), state, strict=strict)
             return step
         if not steps and (other := peers.decide(lambda: None, lambda _: self._unmanaged())):
             warnings.warn(
@@ -81,13 +116,12 @@ class CheckpointManager:
         is_touched = False
         for candidate in reversed(steps):
             try:
-                load(self.path_of(candidate), state, **options)
+                # Whatever a damaged one has overwritten must be overwritten again.
+                fill(self.path_of(candidate), state, strict=strict or is_touched)
             except DamageError as error:
                 self._damaged.add(candidate)
                 self._replaceable.add(candidate)
-                if PARTLY_OVERWRITTEN in str(error):
-                    # Whatever the damaged one has overwritten must be overwritten again.
-                    is_touched, options = True, {**options, "strict": True}
+                is_touched |= PARTLY_OVERWRITTEN in str(error)
                 reason = str(error).replace(PARTLY_OVERWRITTEN, "").replace(UNCHANGED, "").strip()
                 if candidate == steps[0]:
                     raise DamageError(
@@ -107,7 +141,7 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The committed steps, ascending, once this process's background save has ended."""
-        Background.wait()
+        wait_for_saves()
         return self._committed()
 
     def latest_step(self) -> int | None:
@@ -119,7 +153,7 @@ class CheckpointManager:
         return self._folder(step).location
 
     def __repr__(self) -> str:
-        return f"CheckpointManager({self._root.location!r}, keep={self.keep})"
+        return f"CheckpointManager({self._root.location!r}, keep={self._keep})"
 
     def _folder(self, step: int) -> Storage:
         try:
@@ -130,13 +164,13 @@ class CheckpointManager:
             raise CheckpointError(
                 f"A step is a whole number from 0 up, not {step!r:.60}. Call save(step, state)."
             )
-        return self._root.child(f"step-{number:08d}")
+        return self._root.child(_name_of(number))
 
-    def _listed(self) -> list[int]:
+    def _listed(self) -> dict[int, Entry]:
         with reading(self._root.location):
             entries = self._root.entries()
         matches = (_STEP_FOLDER.fullmatch(name) for name, entry in entries.items() if entry.is_folder)
-        return sorted(int(match[1]) for match in matches if match)
+        return dict(sorted((int(match[1]), entries[match[0]]) for match in matches if match))
 
     def _is_committed(self, step: int) -> bool:
         storage = self._folder(step)
@@ -162,10 +196,10 @@ class CheckpointManager:
                     return self._root.path_of(name)
         return None
 
-    def _saving(self, step: int, state: Any, options: dict[str, Any]) -> Save:
+    def _saving(self, step: int, options: Options) -> Save:
         storage, step = self._folder(step), operator.index(step)
-        options = {"overwrite": step in self._replaceable, **options}
-        return Save(storage, state, Options(**options), partial(self._tidy, step))
+        options = replace(options, overwrite=options.overwrite or step in self._replaceable)
+        return Save(storage, options, partial(self._tidy, step))
 
     def _tidy(self, saved: int) -> None:
         """Runs on rank 0 after a commit, which no failure here can undo."""
@@ -175,9 +209,13 @@ class CheckpointManager:
             committed = [step for step in listed if self._is_committed(step)]
             # A step known to be damaged must not push a good one out.
             good = [step for step in committed if step not in self._damaged]
-            oldest = good[-self.keep :][0] if self.keep else 0
-            for step in listed:
-                if step != saved and (step < oldest or step not in committed):
+            oldest = good[-self._keep :][0] if self._keep else 0
+            for step, entry in listed.items():
+                is_due = step != saved and (step < oldest or step not in committed)
+                if entry.is_link:  # The files behind it may be another run's.
+                    if is_due:
+                        self._root.remove(_name_of(step))
+                elif is_due:
                     self._remove(self._folder(step))
                 elif not self._has_swept:
                     with suppress(CheckpointError):
@@ -202,6 +240,10 @@ class CheckpointManager:
         storage.remove(folder.MANIFEST)
         folder.remove_ours(storage, storage.entries())
         storage.remove_folder()
+
+
+def _name_of(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 def _sweep(storage: Storage) -> None:

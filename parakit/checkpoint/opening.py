@@ -21,6 +21,7 @@ from parakit.checkpoint.foreign.paths import require_inside, split
 from parakit.checkpoint.foreign.safetensors import SHARD_NAME, SafetensorsCheckpoint
 from parakit.checkpoint.foreign.torch_save import TorchSaveCheckpoint
 from parakit.checkpoint.foreign.zips import MAGIC
+from parakit.checkpoint.in_flight import wait_for_saves
 from parakit.checkpoint.limits import MAX_HEADER_BYTES, is_too_deep
 from parakit.checkpoint.native.folder import MANIFEST, is_ours
 from parakit.checkpoint.native.native_checkpoint import NativeCheckpoint
@@ -56,6 +57,7 @@ def open_checkpoint(path: PathLike | Checkpoint) -> Checkpoint:
     >>> checkpoint.read("model.weight").tolist(), checkpoint.values
     ([[1.0, 0.0], [0.0, 1.0]], {'step': 7})
     """
+    wait_for_saves()
     if isinstance(path, Checkpoint):
         return path
     storage = storage_for(path)

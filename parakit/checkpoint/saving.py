@@ -13,6 +13,7 @@ import msgspec
 import torch
 
 from parakit.checkpoint.background import Background
+from parakit.checkpoint.in_flight import wait_for_saves
 from parakit.checkpoint.memory import stream_of
 from parakit.checkpoint.native import folder
 from parakit.checkpoint.native.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
@@ -57,7 +58,7 @@ def save(
     >>> list(pk.open_checkpoint("ckpt").tensors)
     ['model.weight', 'model.bias']
     """
-    Save(path, state, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).run()
+    Save(path, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).run(state)
 
 
 @collector_paused()
@@ -73,8 +74,8 @@ def save_async(
 ) -> Future[None]:
     """Like `save`, but returns once the state is copied. The Future's `result()` waits for the commit.
 
-    The copy's buffer is kept for the next call. The next save or load waits for this one, and so does
-    the end of the program.
+    The copy's buffer is kept for the next call. The next save, load or `open_checkpoint` waits for this
+    one, and so does the end of the program.
 
     >>> weight = torch.ones(2)
     >>> saving = pk.save_async("ckpt", {"weight": weight})
@@ -83,71 +84,66 @@ def save_async(
     >>> pk.load("ckpt")
     {'weight': tensor([1., 1.])}
     """
-    return Save(path, state, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).start()
+    return Save(path, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).start(state)
 
 
 @dataclass(frozen=True)
 class Options:
-    overwrite: bool = False
-    fsync: bool = True
-    check_replicas: bool = True
-    allow_pickle: bool = False
-    progress: bool | None = None
+    overwrite: bool
+    fsync: bool
+    check_replicas: bool
+    allow_pickle: bool
+    progress: bool | None
 
 
 class Save:
     """One save, on one rank. `after_commit` runs on rank 0 while the others wait."""
 
     def __init__(
-        self,
-        path: PathLike | Storage,
-        state: Any,
-        options: Options,
-        after_commit: Callable[[], None] | None = None,
+        self, path: PathLike | Storage, options: Options, after_commit: Callable[[], None] | None = None
     ) -> None:
-        self._options, self._after_commit, self._peers = options, after_commit, GroupPeers()
-        self._variants = self._peers.share(partial(self._describe, path, state))
-        self._require_one_call()
+        self._path, self._options, self._after_commit = path, options, after_commit
+        self._peers = GroupPeers()
 
-    def run(self) -> None:
-        self._agree(stage=False)
+    def run(self, state: Any) -> None:
+        self._agree(state, None)
         self._finish(self._peers)
 
-    def start(self) -> Future[None]:
-        self._agree(stage=True)
-        return Background.start(self._save_id, self._finish)
+    def start(self, state: Any) -> Future[None]:
+        background = Background()
+        self._agree(state, background)
+        return background.start(self._save_id, self._finish)
 
-    def _describe(self, path: PathLike | Storage, state: Any) -> tuple[Any, ...]:
-        Background.wait()
-        self._storage = storage_for(path)
-        self._capture = capture = Capture(state, allow_pickle=self._options.allow_pickle)
+    def _describe(self, state: Any, function: str) -> tuple[bytes, bytes]:
+        wait_for_saves()
+        self._storage, options = storage_for(self._path), self._options
+        self._capture = capture = Capture(state, allow_pickle=options.allow_pickle)
         outline = Outline(capture.tree, capture.shared.specs, capture.open_paths)
         call = (
-            os.fsencode(self._storage.location),
-            bool(self._options.overwrite),
-            bool(self._options.check_replicas),
+            f"{function} of {self._storage.location} with overwrite={bool(options.overwrite)}, "
+            f"check_replicas={bool(options.check_replicas)}"
         )
-        return call, outline.encode() if self._peers.world_size > 1 else b""
+        return os.fsencode(call), outline.encode() if self._peers.world_size > 1 else b""
 
     def _require_one_call(self) -> None:
         (first, _), first_ranks = self._variants[0]
         for (call, _), ranks in self._variants:
             if call != first:
-                one, other = (
-                    f"{os.fsdecode(location)} with overwrite={overwrite}, check_replicas={check}"
-                    for location, overwrite, check in (first, call)
-                )
                 raise CheckpointError(
                     f"All ranks save one checkpoint together, but {format_ranks(first_ranks)} asked for "
-                    f"{one}, and {format_ranks(ranks)} for {other}. Make the same call on every rank."
+                    f"{os.fsdecode(first)}, and {format_ranks(ranks)} for {os.fsdecode(call)}. Make the same "
+                    "call on every rank."
                 )
 
-    def _agree(self, *, stage: bool) -> None:
-        self._save_id, dispute = self._peers.decide(partial(self._plan, stage), self._open_folder)
+    def _agree(self, state: Any, background: Background | None) -> None:
+        function = "save_async" if background else "save"
+        self._variants = self._peers.share(partial(self._describe, state, function))
+        self._require_one_call()
+        self._save_id, dispute = self._peers.decide(partial(self._plan, background), self._open_folder)
         if dispute:
             self._replicas.explain(self._peers, *dispute)
 
-    def _plan(self, stage: bool) -> dict[bytes, bytes]:
+    def _plan(self, background: Background | None) -> dict[bytes, bytes]:
         capture, rank = self._capture, self._peers.rank
         self._tree, specs, tensors = self._merged()
         self._save_plan = plan_save(specs)
@@ -162,8 +158,8 @@ class Save:
         self._slots = pieces_by_slot(self._save_plan, rank, own_pieces)
         views = [[_view(held[p.name], p.box) for p in pieces if p.nbytes] for pieces in self._slots.values()]
         self._streams: list[Stream]
-        if stage:
-            self._streams = [partial(batched, [data]) for data in Background.stage(views)]
+        if background:
+            self._streams = [partial(batched, [data]) for data in background.stage(views)]
         else:
             self._streams = [partial(stream_of, tensors) for tensors in views]
         del self._capture  # A background save must not keep the live tensors alive.

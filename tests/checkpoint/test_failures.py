@@ -68,6 +68,8 @@ def survive_faults(path):
         with raises("a file is in the way"):
             save(path / "parakit.json" / "inner", rows(2.0))
         assert snapshot(path) == before
+    with raises("rank 0 asked for save of .* rank 1 for save_async of"):
+        (pk.save, pk.save_async)[rank](path, rows(2.0), overwrite=True)
 
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:  # As if it wrote to a disk of its own.
@@ -127,9 +129,9 @@ def test_background_saves_never_block_trainings_collectives(run_ranks, tmp_path)
     run_ranks(2, save_behind_training, tmp_path)
 
 
-def test_a_background_save_has_the_values_of_its_call(tmp_path, monkeypatch):
+def test_a_background_save_has_the_values_of_its_call(tmp_path, held_writes):
     model = make_model()
-    optimizer, changed, write = torch.optim.Adam(model.parameters()), threading.Event(), LocalWriter.write
+    optimizer = torch.optim.Adam(model.parameters())
     train(model, optimizer)
     state = {
         "model": model,
@@ -139,13 +141,14 @@ def test_a_background_save_has_the_values_of_its_call(tmp_path, monkeypatch):
         "raw": bytearray(1),
     }
     state["own"] = pk.PerRank(torch.ones(2))
+    held_writes.set()
     pk.save(tmp_path / "expected", state, fsync=False)
-    monkeypatch.setattr(LocalWriter, "write", lambda *call: (changed.wait(60), write(*call)))
+    held_writes.clear()
     future = pk.save_async(tmp_path / "behind", state, fsync=False)
     train(model, optimizer)
     state["log"][0] = state["array"][0] = state["raw"][0] = state["own"].value[0] = 9
     assert not future.done()
-    changed.set()
+    held_writes.set()
     found, expected = pk.load(tmp_path / "behind"), pk.load(tmp_path / "expected")
     assert_same(found.pop("own").value, expected.pop("own").value)
     assert_same(found, expected)
@@ -157,11 +160,75 @@ def test_a_background_failure_is_logged_even_if_nobody_asks(tmp_path, monkeypatc
     assert "No space left" in caplog.text
 
 
+@pytest.fixture
+def held_writes(monkeypatch):
+    """Background saves write nothing until this event is set."""
+    released, write = threading.Event(), LocalWriter.write
+    monkeypatch.setattr(LocalWriter, "write", lambda *call: (released.wait(60), write(*call)))
+    yield released
+    released.set()
+
+
+def test_threads_that_save_at_once_do_not_share_a_buffer(tmp_path, held_writes):
+    held_writes.set()
+    pk.save_async(tmp_path / "first", {"w": torch.ones(99)}).result()
+    held_writes.clear()
+    both_have_begun, futures = threading.Barrier(2), []
+
+    class Meeting:
+        def state_dict(self):
+            both_have_begun.wait(60)
+            return {}
+
+        load_state_dict = print
+
+    def save(value):
+        futures.append(pk.save_async(tmp_path / str(value), {"m": Meeting(), "w": torch.full((9,), value)}))
+
+    threads = [threading.Thread(target=save, args=(value,)) for value in (1, 2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    held_writes.set()
+    assert [future.result(60) for future in futures] == [None, None]
+    assert [pk.load(tmp_path / str(value))["w"].tolist() for value in (1, 2)] == [[1] * 9, [2] * 9]
+
+
+def test_opening_waits_for_an_overwrite_in_flight(tmp_path, held_writes):
+    held_writes.set()
+    pk.save(tmp_path, {"step": 1}, fsync=False)
+    held_writes.clear()
+    pk.save_async(tmp_path, {"step": 2}, overwrite=True, fsync=False)
+    threading.Timer(0.2, held_writes.set).start()
+    assert pk.open_checkpoint(tmp_path).values == {"step": 2}
+
+
+LAST_SAVES = """
+import asyncio, atexit, multiprocessing, os, sys, time, torch, parakit as pk
+from fsspec.implementations.local import LocalFileSystem
+
+def like_s3(*call, pipe_file=LocalFileSystem.pipe_file, **options):
+    time.sleep(0.5)
+    asyncio.run(asyncio.to_thread(pipe_file, *call, **options))  # as its client looks up a host
+
+LocalFileSystem.pipe_file = like_s3
+os.chdir(sys.argv[1])
+pk.save("early", {"step": 1})
+os.fsync = lambda descriptor: time.sleep(0.1)
+pk.save_async("local", {"w": torch.ones(2)})
+worker = multiprocessing.get_context("fork").Process(target=pk.load, args=("early",), daemon=True)
+worker.start()
+worker.join(30)
+assert worker.exitcode == 0, "a forked process waits for its parent's save"
+pk.save_async(f"local://{sys.argv[1]}/remote", {"w": torch.ones(2)})
+if sys.version_info < (3, 12):  # Later ones refuse to start the thread.
+    atexit.register(pk.save_async, "late", {"w": torch.ones(2)})
+"""
+
+
 @pytest.mark.slow
-def test_the_program_waits_for_its_last_save(tmp_path):
-    code = (
-        "import os, sys, time, torch, parakit as pk; os.fsync = lambda descriptor: time.sleep(0.2); "
-        "pk.save_async(sys.argv[1], {'w': torch.ones(2)})"
-    )
-    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=200)
-    assert pk.load(tmp_path)["w"].tolist() == [1, 1]
+def test_the_program_waits_for_its_last_save_and_a_forked_one_does_not(tmp_path):
+    subprocess.run([sys.executable, "-c", LAST_SAVES, tmp_path], check=True, timeout=200)
+    for name in ["local", "remote"] + ["late"] * (sys.version_info < (3, 12)):
+        assert pk.load(tmp_path / name)["w"].tolist() == [1, 1]

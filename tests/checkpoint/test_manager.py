@@ -106,3 +106,21 @@ def test_saving_below_the_latest_step_is_pointed_out(tmp_path, caplog):
     manager.save(1, state_at(1), fsync=False)
     assert "Step 1 is saved" in caplog.text
     assert "also holds step 20" in caplog.text
+
+
+def test_a_linked_step_is_resumed_from_and_only_its_link_is_pruned(tmp_path):
+    other = manager_with(tmp_path / "other", [1], 1)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/step-00000001").symlink_to(other.path_of(1))
+    assert manager_with(tmp_path / "run", [], 1).load(state_at(0)) == 1
+    manager_with(tmp_path / "run", [2], 1)
+    assert os.listdir(tmp_path / "run") == ["step-00000002"]
+    assert pk.load(other.path_of(1))["weight"].tolist() == [1] * 4
+
+
+def test_a_url_in_a_path_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (pk.CheckpointManager, pk.open_checkpoint, lambda path: pk.save(path, state_at(1))):
+        with raises("memory:/bucket/run looks like a URL"):
+            call(Path("memory://bucket") / "run")
+    assert not os.listdir()

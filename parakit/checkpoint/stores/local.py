@@ -35,7 +35,7 @@ class LocalStorage(Storage):
         with suppress(FileNotFoundError), os.scandir(self.location) as listing:
             for entry in listing:
                 try:
-                    found[entry.name] = Entry(entry.stat().st_size, entry.is_dir())
+                    found[entry.name] = Entry(entry.stat().st_size, entry.is_dir(), entry.is_symlink())
                 except FileNotFoundError:
                     if os.path.islink(entry.path):
                         found[entry.name] = Entry(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from typing import NamedTuple, Self
 from parakit.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
+
+_COLLAPSED_URL = re.compile(r"[a-z][a-z0-9]+:/")
 
 
 class DamageError(CheckpointError):
@@ -22,6 +25,7 @@ class Entry(NamedTuple):
 
     size: int
     is_folder: bool = False
+    is_link: bool = False
 
 
 class Reader(ABC):
@@ -157,6 +161,11 @@ def storage_for(path: PathLike | Storage) -> Storage:
         from parakit.checkpoint.stores.remote import RemoteStorage
 
         return RemoteStorage(text)
+    if (scheme := _COLLAPSED_URL.match(text)) and not os.path.isdir(scheme[0]):
+        raise CheckpointError(
+            f"{text} looks like a URL that has lost a slash, as one does in a Path. Give the URL as a str; "
+            "for a local folder of that name, give its absolute path."
+        )
     from parakit.checkpoint.stores.local import LocalStorage
 
     return LocalStorage(text)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from parakit.checkpoint.limits import MAX_DIMS, MAX_HEADER_BYTES, is_too_deep
-from parakit.checkpoint.stores.storage import DamageError, Reader, reading
+from parakit.checkpoint.stores.storage import DamageError, Reader, UnsupportedError, reading
 from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES
 
@@ -124,7 +124,8 @@ def parse_header(data: bytes, file_size: int, path: str) -> Header:
         entries = dict(sorted(entries.items(), key=lambda item: item[1].data_offsets))
         end = len(data) + _data_size(entries)
     except (ValueError, msgspec.MsgspecError) as error:
-        raise DamageError(f"{path} has a header that cannot be read: {error}.") from None
+        kind = CheckpointError if isinstance(error, UnsupportedError) else DamageError
+        raise kind(f"{path} has a header that cannot be read: {error}.") from None
     if end != file_size:
         fault = "is truncated" if file_size < end else "is too long"
         raise DamageError(f"{path} {fault}: it has {file_size:,} bytes, and its header says {end:,}.")
@@ -136,7 +137,7 @@ def _data_size(entries: dict[str, HeaderEntry]) -> int:
     for name, entry in entries.items():
         shape, (start, stop) = entry.shape, entry.data_offsets
         if entry.tag not in DTYPES:
-            raise ValueError(f"{name!r} has the unknown dtype {entry.tag!r}")
+            raise UnsupportedError(f"{name!r} has the unknown dtype {entry.tag!r}")
         if len(shape) > MAX_DIMS or (shape and not 0 <= min(shape) <= max(shape) < 2**63):
             raise ValueError(f"{name!r} has an impossible shape")
         if start != end or stop - start != math.prod(shape) * ITEMSIZES[DTYPES[entry.tag]]:

@@ -16,9 +16,10 @@ from parakit.checkpoint.opening import open_checkpoint
 from parakit.checkpoint.peers import GroupPeers
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.renaming import Rename, rename_tree
-from parakit.checkpoint.state.demands import Demands, materialise
+from parakit.checkpoint.state.demands import Demand, Demands, materialise
 from parakit.checkpoint.state.live import pieces_of
 from parakit.checkpoint.state.lookup import dotted_prefixes
+from parakit.checkpoint.state.overlaps import check_overlaps
 from parakit.checkpoint.state.restoring import Restoration, unexpected
 from parakit.checkpoint.stores.storage import PathLike
 from parakit.errors import CheckpointError
@@ -94,6 +95,7 @@ class _Load:
         self.path, self._cast, self._rename = path, cast, rename
         self._allow_pickle, self._progress = allow_pickle, progress
         self._sinks = Sinks()
+        self._filled: dict[str, Demand] = {}
 
     def everything(self) -> Any:
         tree, _ = self._open(all_ranks=True)
@@ -113,7 +115,8 @@ class _Load:
         plan = self._plan()
         by_name = self._demands.by_name
         problems = self._demands.problems + [p._replace(name=by_name[p.name].path) for p in plan.problems]
-        self._unfilled = {problem.name for problem in plan.problems}
+        unfilled = {problem.name for problem in plan.problems}
+        self._filled = {name: demand for name, demand in by_name.items() if name not in unfilled}
         if not (problems and strict):
             self._demands.check_ties()
             self._locate(plan)
@@ -123,12 +126,12 @@ class _Load:
         shown = self._progress if current_rank() == 0 else False
         with Progress("Loading", self._fetching.nbytes, shown) as bar, self._sinks, lock_of(self._checkpoint):
             self._fetching.run(bar)
+        del self._fetching
+        check_overlaps(self._checkpoint, self._filled)
 
     def apply(self) -> None:
-        del self._fetching
-        filled = [d for name, d in self._demands.by_name.items() if name not in self._unfilled]
-        torch.autograd.graph.increment_version([demand.tensor for demand in filled])
-        for demand in filled:
+        torch.autograd.graph.increment_version([demand.tensor for demand in self._filled.values()])
+        for demand in self._filled.values():
             materialise(demand)
         for action in self.restoration.actions:
             action()

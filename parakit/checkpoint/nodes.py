@@ -10,6 +10,8 @@ from typing import Any
 
 from parakit.checkpoint.header import RESERVED_NAME
 
+_TENSOR_KINDS = {"qtensor": "quantized", "sparse": "sparse", "nested": "nested", "meta": "meta"}
+
 
 @dataclass(frozen=True, slots=True)
 class Stored:
@@ -44,6 +46,9 @@ class Pickled:
     type_name: str
     data: bytes
 
+    def __repr__(self) -> str:
+        return f"<pickled {self.type_name}>"
+
 
 @dataclass(frozen=True, slots=True)
 class Foreign:
@@ -51,6 +56,22 @@ class Foreign:
 
     type_name: str
     content: dict[Any, Any] | None
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether it is a tensor that is more than dense memory."""
+        return self.type_name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
+
+    def __repr__(self) -> str:
+        kinds = (word for part, word in _TENSOR_KINDS.items() if part in self.type_name)
+        return f"<{next(kinds, 'special')} tensor>" if self.is_tensor else f"<pickled {self.type_name}>"
+
+
+def describe(node: Any) -> str:
+    """What kind of value a node is, in a word or two."""
+    if isinstance(node, Foreign | Pickled):
+        return repr(node)[1:-1]
+    return "tensor" if isinstance(node, Stored) else type(node).__name__
 
 
 class TextKeyed(dict[str, Any]):
@@ -163,3 +184,19 @@ def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(child, join(path, key))
     else:
         yield path, node
+
+
+def followers(node: Any) -> Iterable[tuple[str, str]]:
+    """The name of each tensor of optimizer state, with the dotted path of its parameter."""
+    if isinstance(node, SavedOptimizer):
+        for parameter, state in children(node.get("state")):
+            if isinstance(parameter, str):
+                yield from ((stored.name, node.prefix + parameter) for stored in stored_in(state))
+    else:
+        for _, child in children(node):
+            yield from followers(child)
+
+
+def is_optimizer(node: Any) -> bool:
+    """Whether this is an optimizer's state, as parakit or as torch saves it."""
+    return isinstance(node, dict) and isinstance(node.get("param_groups"), list) and "state" in node

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 
 import msgspec
@@ -146,7 +147,7 @@ def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Checkpoint:
         return _open_files(storage, [name], as_folder=as_folder)
     path = storage.path_of(name)
     with reading(path), storage.open(name) as reader:
-        text = reader.read(0, min(reader.size(), MAX_HEADER_BYTES))
+        text = reader.read(0, min(reader.size(), MAX_HEADER_BYTES)).removeprefix(codecs.BOM_UTF8)
     if not text.lstrip().startswith(b"{") or is_too_deep(text):
         raise unknown_file(path, text[:PEEK_BYTES])
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parakit.checkpoint.nodes import SavedOptimizer, SavedPerRank, children, join, rebuild, stored_in
+from parakit.checkpoint.nodes import SavedPerRank, children, is_optimizer, join, rebuild, stored_in
 from parakit.errors import CheckpointError
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
@@ -44,7 +44,7 @@ def rename_tree(tree: dict[Any, Any], rename: Rename) -> tuple[dict[Any, Any], d
     copies: dict[int, Any] = {}  # Entries may move into these dicts; any other is still the checkpoint's.
 
     def take_out(node: Any, path: str) -> Any:
-        if path and (isinstance(node, SavedOptimizer | SavedPerRank) or not _is_branch(node)):
+        if path and (isinstance(node, SavedPerRank) or is_optimizer(node) or not _is_branch(node)):
             name = new_name(path)
             if name == path:
                 return node

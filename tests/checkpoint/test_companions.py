@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import optim
@@ -95,6 +96,26 @@ def test_views_of_one_storage_keep_their_values_and_stay_views(tmp_path):
     assert_same(flat, saved["flat"])
     whole = pk.load(tmp_path)
     assert_same(whole, saved)
+
+
+def test_views_cannot_take_saved_values_that_contradict_each_other(tmp_path):
+    square = torch.arange(9.0).view(3, 3)
+    save(tmp_path, {"encoder": square, "decoder": -square, "left": square[:, :2], "right": -square[:, 2:]})
+    weight = torch.zeros(3, 3)
+    with raises("shares memory with '..coder'(.|\n)*partly overwritten"):
+        pk.load(tmp_path, {"encoder": weight, "decoder": weight.t()})
+    with raises("'encoder' shares memory with itself"):
+        pk.load(tmp_path, {"encoder": torch.zeros(5).unfold(0, 3, 1)})
+    weight = torch.zeros(3, 3, dtype=torch.bfloat16)
+    pk.load(tmp_path, {"left": weight[:, :2], "right": weight[:, 2:]}, cast=True)
+    assert weight.tolist() == [[0, 1, -2], [3, 4, -5], [6, 7, -8]]
+
+
+def test_arrays_with_odd_strides(tmp_path):
+    rows, records = np.arange(3.0).reshape(1, 3), np.ones(1, "i1,f4")
+    state = {"reversed": rows[::-1], "one": rows[0, :1][::-1], "field": records["f1"], "none": rows[:0][::-1]}
+    save(tmp_path, state)
+    assert_same(pk.load(tmp_path), state)
 
 
 def test_an_object_is_not_given_what_is_no_state(tmp_path):

@@ -294,3 +294,18 @@ def test_memory_is_bounded_by_less_than_one_tensor(tmp_path):
         path.unlink()
     assert result.stdout.startswith("True "), result.stderr
     assert int(result.stdout.split()[1]) < 256e6
+
+
+def test_hub_folder_gets_the_model_from_inside_a_wrapper(tmp_path):
+    state = training_state()
+    weights = state["model"].state_dict()
+    for index, tree in enumerate(
+        [
+            {"app": state},
+            {"app": state | {"rng": noise(2)}},
+            weights | {"1._extra_state": {"scale": noise(1)}},
+        ]
+    ):
+        result = convert(saved(tmp_path / f"in{index}", tree), tmp_path / f"out{index}", "huggingface")
+        assert set(result.tensors) - {"1._extra_state.scale"} == set(weights)
+        assert_same(result.read("1.bias"), weights["1.bias"])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from parakit.checkpoint.foreign.unpickling import Inert, Persistent, origin_of, unpickle
 from parakit.checkpoint.foreign.zips import LOCAL_HEADER_BYTES, ZipReader
 from parakit.checkpoint.limits import MAX_DIMS
-from parakit.checkpoint.stores.storage import Reader
+from parakit.checkpoint.stores.storage import Reader, UnsupportedError
 from parakit.geometry.dtypes import ITEMSIZES
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -116,7 +116,9 @@ class Archive:
     def _open_zip(self, zip_reader: ZipReader) -> None:
         self._zip = zip_reader
         if "constants.pkl" in zip_reader.records:
-            raise ValueError("it is a TorchScript program. Save torch.jit.load(path).state_dict() instead")
+            raise UnsupportedError(
+                "it is a TorchScript program. Save torch.jit.load(path).state_dict() instead"
+            )
         self.pickle = zip_reader.content("data.pkl")
         order = zip_reader.content("byteorder") if "byteorder" in zip_reader.records else b"little"
         if order not in (b"little", b"big"):

@@ -24,7 +24,7 @@ from parakit.checkpoint.foreign.zips import MAGIC, end_ranges
 from parakit.checkpoint.header import Header, parse_header
 from parakit.checkpoint.limits import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES
 from parakit.checkpoint.nodes import Stored
-from parakit.checkpoint.stores.storage import Storage
+from parakit.checkpoint.stores.storage import Storage, UnsupportedError
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 
@@ -94,7 +94,9 @@ class DcpCheckpoint(ForeignCheckpoint):
         archive = Archive(reader, extent.start, extent.length)
         view = archive.only_tensor()
         if view is None:
-            raise ValueError("its chunk is not a dense tensor, and parakit never runs code from a checkpoint")
+            raise UnsupportedError(
+                "its chunk is not a dense tensor, and parakit never runs code from a checkpoint"
+            )
         _check_chunk(view.dtype, view.shape, dtype, piece)
         span = archive.span_of(view)
         strides = (stride for size, stride in zip(view.shape, view.strides, strict=True) if size != 1)

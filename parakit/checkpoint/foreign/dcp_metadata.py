@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from parakit.checkpoint.foreign.unpickling import Inert, origin_of, unpickle
 from parakit.checkpoint.limits import MAX_DIMS, MAX_NESTING
 from parakit.checkpoint.nodes import TextKeyed
+from parakit.checkpoint.stores.storage import UnsupportedError
 
 Sizes = tuple[int, ...]
 Path = tuple[str | int, ...]
@@ -43,7 +44,7 @@ def parse_metadata(data: bytes) -> Metadata:
     for index, info in _pairs(fields["storage_data"]):
         offset, place = index.state.get("offset"), info.state
         if place.get("transform_descriptors"):
-            raise ValueError(
+            raise UnsupportedError(
                 f"its data went through {list(place['transform_descriptors'])}, so no part can be read "
                 "alone. Load it with torch, and save it without that extension"
             )

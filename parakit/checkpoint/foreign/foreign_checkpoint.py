@@ -19,10 +19,10 @@ from parakit.checkpoint.foreign.layouts import arrange
 from parakit.checkpoint.foreign.paths import require_inside
 from parakit.checkpoint.foreign.strided import Strided, is_plain
 from parakit.checkpoint.progress import Progress
-from parakit.checkpoint.stores.storage import DamageError, Storage, reading
+from parakit.checkpoint.stores.storage import DamageError, Storage, UnsupportedError, reading
 from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES
-from parakit.geometry.spec import TensorSpec
+from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.planning.chunks import Chunks
 
 # A damaged pickle can hold any value in any place, and each of these is how Python says so.
@@ -48,12 +48,13 @@ class Located(NamedTuple):
 class ForeignCheckpoint(Checkpoint):
     """A checkpoint that other software wrote: a folder, or the one `file` in it."""
 
-    tensors: dict[str, TensorSpec]
+    tensors: ModelSpecs
     ties: dict[str, str]
 
     def __init__(self, storage: Storage, file: str | None = None) -> None:
         self.storage, self._file = storage, file
-        self.tensors, self.ties = {}, {}
+        self.tensors = ModelSpecs()
+        self.ties = self.tensors.ties
         self._pieces: dict[str, list[Piece]] = {}
         self._chunks: dict[str, Chunks] = {}
         self._arranged: dict[Any, tuple[Chunks, TensorSpec]] = {}
@@ -144,7 +145,7 @@ class ForeignCheckpoint(Checkpoint):
         if name in self.tensors:
             raise ValueError(f"{name!r} is stored twice")
         if dtype not in ITEMSIZES:
-            raise ValueError(f"{name!r} has the dtype {dtype}, which parakit cannot read")
+            raise UnsupportedError(f"{name!r} has the dtype {dtype}, which parakit cannot read")
         pieces = sorted((piece for piece in pieces if 0 not in piece.sizes), key=lambda piece: piece.offsets)
         placed = tuple(piece[:3] for piece in pieces)
         # Tensors that are cut alike share one Chunks, and so share the work of planning a load.
@@ -187,7 +188,8 @@ class ForeignCheckpoint(Checkpoint):
             except _MALFORMED as error:
                 what = path if name is None else f"{name!r} in {path}"
                 reason = error if isinstance(error, ValueError) else f"it is damaged ({error!r})"
-                raise DamageError(f"Cannot read {what}: {str(reason).rstrip('.')}.") from None
+                kind = CheckpointError if isinstance(error, UnsupportedError) else DamageError
+                raise kind(f"Cannot read {what}: {str(reason).rstrip('.')}.") from None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}, "_located": {}, "_stamps": {}}

@@ -10,7 +10,7 @@ from parakit.checkpoint.foreign.archive import Archive, View, view_of
 from parakit.checkpoint.foreign.crc import CrcReader
 from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint, Located, Piece, locate_view
 from parakit.checkpoint.foreign.unpickling import Inert
-from parakit.checkpoint.nodes import Foreign, Names, Stored
+from parakit.checkpoint.nodes import Foreign, Names, Stored, describe
 from parakit.checkpoint.stores.storage import Storage
 from parakit.errors import CheckpointError
 
@@ -56,7 +56,7 @@ class TorchSaveCheckpoint(ForeignCheckpoint):
         self._archives[file] = archive
         if isinstance(root, Foreign):
             raise CheckpointError(
-                f"{self.storage.path_of(file)} holds a pickled {root.type_name}, and parakit never runs code "
+                f"{self.storage.path_of(file)} holds a {describe(root)}, and parakit never runs code "
                 "from a checkpoint. If you trust the file, load it with torch.load(path, weights_only=False) "
                 "and save its state_dict()."
             )

@@ -6,7 +6,7 @@ import base64
 import binascii
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -17,7 +17,7 @@ from parakit.checkpoint.limits import MAX_CHUNKS
 from parakit.checkpoint.native.data_file import SUMS_KEY, stored_form, sums_length
 from parakit.checkpoint.native.folder import MANIFEST, is_ours, read_manifest
 from parakit.checkpoint.native.manifest import FORMAT, DataFile
-from parakit.checkpoint.nodes import SavedOptimizer, children, stored_in
+from parakit.checkpoint.nodes import followers
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.stores.storage import DamageError, Storage, reading
 from parakit.errors import CheckpointError
@@ -54,7 +54,7 @@ class NativeCheckpoint(Checkpoint):
 
     @cached_property
     def follows(self) -> Mapping[str, str]:  # type: ignore[override]
-        return dict(_followers(self.tree))
+        return dict(followers(self.tree))
 
     def chunks(self, name: str) -> Chunks:
         spec, division = self.tensors[name], self._manifest.divisions[self.ties.get(name, name)]
@@ -147,13 +147,3 @@ class NativeCheckpoint(Checkpoint):
         if end != len(sums):
             raise DamageError(f"{path} is damaged: it does not have one checksum for each block.")
         return places
-
-
-def _followers(node: Any) -> Iterable[tuple[str, str]]:
-    if isinstance(node, SavedOptimizer):
-        for parameter, state in children(node.get("state")):
-            if isinstance(parameter, str):
-                yield from ((stored.name, node.prefix + parameter) for stored in stored_in(state))
-    else:
-        for _, child in children(node):
-            yield from _followers(child)

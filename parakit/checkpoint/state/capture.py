@@ -210,7 +210,8 @@ class Capture:
         data = np.require(array, requirements=["C", "W"])
         if not (data.dtype.isnative and data.dtype.kind in "biufc" and data.dtype.name in ITEMSIZES):
             data = data.reshape(-1).view(np.uint8) if data.nbytes else np.empty(0, np.uint8)
-        tensor = torch.from_numpy(data.view(data.dtype.name))
+        # A dim of size 1 may have any stride even so, and torch takes only some.
+        tensor = torch.from_numpy(data.reshape(-1).view(np.uint8).view(data.dtype.name).reshape(data.shape))
         return StoredArray(self._tensor(tensor, where), values.describe_dtype(array.dtype), array.shape)
 
     def _pickled(self, value: Any, where: _Where) -> Pickled:

@@ -45,7 +45,8 @@ class OptimizerMatch:
 
         state, groups = map(Entries(saved).find, ("state", "param_groups"))
         groups = [group for group in as_list(groups) if isinstance(group, dict)]
-        self._state = Entries(state if is_container(state) else {})
+        self._state_node = state if is_container(state) else {}
+        self._state = Entries(self._state_node)
         self._options = [_options(group) for group in groups]
         self._members = [as_list(Entries(group).find("params")) for group in groups]
         self._group_of = {key: index for index, keys in enumerate(self._members) for key in keys}
@@ -73,6 +74,7 @@ class OptimizerMatch:
         if is_scheduled and len(groups) == len(self._options) and sources != sorted(sources):
             self._problem("type", "param_groups", "are in another order than the scheduler's saved rates")
 
+        self._restore_shared(state)
         standard = ("state", "param_groups")
         extras = {key: node for key, node in children(self._saved) if str(key).split(".")[0] not in standard}
         self._packed = packed | self._demands.build(extras, packed, self._path)
@@ -183,6 +185,19 @@ class OptimizerMatch:
             else:
                 entries[name] = self._demands.build(child, None, join(path, name))
         state[position] = entries
+
+    def _restore_shared(self, state: dict[Any, Any]) -> None:
+        """Puts in the entries that belong to no parameter, such as the one step count of MADGRAD."""
+        known, is_native = set(self._group_of), isinstance(self._saved, SavedOptimizer)
+        texts = set(map(str, known))
+        for key, node in children(self._state_node):
+            if str(key) in texts:
+                continue
+            if is_native or (str(key).isidentifier() and not any(t.startswith(f"{key}.") for t in texts)):
+                state[key] = self._demands.build(node, None, join(self._path, f"state.{key}"))
+                known.add(key)
+        # Anything else is some parameter's state under another name, which would start blank without it.
+        self.spare += [name for name, _ in self._state.beyond(known, join(self._path, "state"))]
 
     def _form(self, parameter: torch.Tensor, key: Any, name: str, node: Stored) -> _Form:
         saved, shape = self._demands.checkpoint.tensors[node.name], tuple(parameter.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from parakit.checkpoint.nodes import (
     Stored,
     TextKeyed,
     TorchValue,
+    describe,
     join,
     rebuild,
 )
@@ -69,7 +71,9 @@ class Resolver:
         return copy.copy(node) if isinstance(node, bytearray) else node
 
     def _mapping(self, node: dict[Any, Any], like: dict[Any, Any], path: str) -> dict[Any, Any]:
-        if isinstance(node, TextKeyed):
+        # MultiStepLR's milestones are a plain dict once they have gone through DCP into another format.
+        was_counter = type(like) is Counter and type(node) is dict and all(type(key) is str for key in node)
+        if isinstance(node, TextKeyed) or was_counter:
             keys, kind = _typed_keys(node, like), like if type(like) in values.CONTAINERS else {}
         else:
             keys = [key if type(key) is str else self.build(key, None, path) for key in node]
@@ -91,7 +95,7 @@ class Resolver:
             raise CheckpointError(f"Cannot unpickle {path!r}, a {node.type_name}: {error!r}") from error
 
 
-def _typed_keys(node: TextKeyed, like: dict[Any, Any]) -> list[Any]:
+def _typed_keys(node: dict[str, Any], like: dict[Any, Any]) -> list[Any]:
     known = {str(key): key for key in like}
     numbered = bool(like) and all(type(key) is int for key in like)
     return [
@@ -118,7 +122,7 @@ def _torch_value(node: TorchValue, path: str) -> Any:
 def _inert(node: Foreign, path: str) -> dict[Any, Any]:
     if node.content is None:
         raise CheckpointError(
-            f"{path!r} is a pickled {node.type_name}, and parakit never runs code from a checkpoint. Load "
+            f"{path!r} is a {describe(node)}, and parakit never runs code from a checkpoint. Load "
             f"the other top-level keys, or drop it with rename={{{path!r}: None}}. If you trust the file, "
             "torch.load(..., weights_only=False) rebuilds it."
         )

@@ -20,6 +20,7 @@ from parakit.checkpoint.nodes import (
     SavedPerRank,
     Stored,
     children,
+    describe,
     join,
     leaves,
     rebuild,
@@ -201,8 +202,7 @@ class Restoration:
         if isinstance(saved, SavedPerRank):
             detail = "was saved as a PerRank; wrap it in pk.PerRank(...) to load it"
         else:
-            kind = "tensor" if isinstance(saved, Stored) else type(saved).__name__
-            detail = f"was saved as {kind}, but the target is {type(live).__name__}"
+            detail = f"was saved as {describe(saved)}, but the target is {type(live).__name__}"
         self.demands.problems.append(Problem("type", path, detail))
         return live
 

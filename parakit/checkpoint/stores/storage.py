@@ -20,6 +20,10 @@ class DamageError(CheckpointError):
     """The files are not what was committed, so trying again cannot help, but an older checkpoint may."""
 
 
+class UnsupportedError(ValueError):
+    """From a parser: the file is whole, but of a kind that parakit does not read."""
+
+
 class Entry(NamedTuple):
     """What a listing says about one name."""
 

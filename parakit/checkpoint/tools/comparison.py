@@ -10,7 +10,7 @@ import numpy as np
 
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.native.offline import slabs
-from parakit.checkpoint.nodes import SEQUENCES, Foreign, Stored, TorchValue
+from parakit.checkpoint.nodes import SEQUENCES, Foreign, Stored, TorchValue, describe
 from parakit.checkpoint.opening import open_checkpoint
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.renaming import Rename
@@ -253,6 +253,6 @@ def _shown(value: Any) -> str:
     if isinstance(value, Stored):
         return "a tensor"
     if isinstance(value, Foreign):
-        return f"a {value.type_name}" + " that cannot be read" * (value.content is None)
+        return f"a {describe(value)}" + " that cannot be read" * (value.content is None)
     text = repr(value.value if isinstance(value, TorchValue) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."

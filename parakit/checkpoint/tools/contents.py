@@ -15,16 +15,17 @@ from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint
 from parakit.checkpoint.nodes import (
     SEQUENCES,
     Names,
+    SavedPerRank,
     Stored,
     StoredArray,
     children,
     join,
     leaves,
-    map_stored,
     rebuild,
     stored_in,
 )
 from parakit.checkpoint.renaming import Rename, rename_tree, renamer
+from parakit.checkpoint.tools.optimizers import rename_parameters
 from parakit.checkpoint.values import describe_dtype
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
@@ -82,7 +83,7 @@ class Contents:
         wanted, unwanted, used = as_patterns(only), as_patterns(exclude), set()
 
         def hits(path: str, patterns: Sequence[str]) -> bool:
-            found = [p for p in patterns if path == p or fnmatchcase(path, p) or path.startswith(f"{p}.")]
+            found = [p for p in patterns if matches(path, p)]
             used.update(found)
             return bool(found)
 
@@ -95,15 +96,20 @@ class Contents:
         return used
 
     def rename(self, rename: Rename) -> None:
-        self.tree, new_name = rename_tree(self.tree, rename)[0], renamer(rename)
+        tree = rename_tree(rename_parameters(self.tree, renamer(rename)), rename)[0]
         names, origins = Names(), {}
 
-        def renamed(node: Stored) -> Stored:
-            name = names.keep(new_name(node.name) or node.name)
-            origins[name] = self._origins.get(node.name, node.name)
-            return node.named(name)
+        def renamed(node: Any, path: str, rank: int | None) -> Any:
+            if isinstance(node, Stored):
+                name = names.new(path, rank)
+                origins[name] = self._origins.get(node.name, node.name)
+                return node.named(name)
+            if isinstance(node, SavedPerRank):
+                return rebuild(node, ((saver, renamed(own, path, saver)) for saver, own in node.items()))
+            pairs = [(key, renamed(child, join(path, key), rank)) for key, child in children(node)]
+            return rebuild(node, pairs if isinstance(node, dict) else dict(pairs).values()) if pairs else node
 
-        self.tree = map_stored(renamed, self.tree)
+        self.tree = renamed(tree, "", None)
         self._origins = origins
 
     def flat(self) -> dict[str, Any]:
@@ -136,6 +142,11 @@ class Contents:
 
     def _hold(self, name: str, raw: np.ndarray, dtype: str) -> None:
         self._held[name] = raw, TensorSpec(raw.shape, dtype, Layout(Mesh(rank=1)))
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a dotted name is this one, lies below it, or fits it as a `*` pattern."""
+    return name == pattern or name.startswith(f"{pattern}.") or fnmatchcase(name, pattern)
 
 
 def as_patterns(patterns: Patterns) -> list[str]:

@@ -18,8 +18,11 @@ from parakit.checkpoint.nodes import (
     Foreign,
     Pickled,
     SavedPerRank,
+    Stored,
     StoredArray,
     children,
+    describe,
+    followers,
     join,
     rebuild,
     stored_in,
@@ -30,6 +33,7 @@ from parakit.checkpoint.renaming import Rename
 from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
 from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches
 from parakit.checkpoint.tools.elements import is_float
+from parakit.checkpoint.tools.optimizers import cast_parameters
 from parakit.checkpoint.values import encode
 from parakit.errors import CheckpointError, ShardingError
 from parakit.geometry.dtypes import dtype_name
@@ -40,6 +44,8 @@ from parakit.planning.save_plan import plan_save
 
 Format = Literal["parakit", "dcp", "huggingface", "safetensors", "torch"]
 Target = Layout | Mapping[str, object] | Callable[[str, TensorSpec], Layout] | None
+
+_NEVER_CAST = re.compile(r"(^|\.)(step(~\d+)?(@rank\d+)?$|param_groups\.)")
 
 
 def convert(
@@ -65,7 +71,7 @@ def convert(
     `plan_load`, or a function of a tensor's name and spec that gives its Layout.
 
     `only` and `exclude` choose among the saved dotted names, by prefixes or `*` patterns; `rename` then works
-    as in `load`. `dtype` casts the floating-point tensors, except optimizers' step counts.
+    as in `load`. `dtype` casts the floating-point tensors, except optimizers' step counts and options.
 
     A Hugging Face folder gets the model alone, in files of at most `max_file_bytes`, and its `config`: a
     config object, a dict or a folder to copy it from; by default, the source's.
@@ -89,19 +95,23 @@ def convert(
 
     contents = Contents(checkpoint)
     require_matches(only, exclude, contents.narrow(only, exclude), checkpoint)
+    path = ""
     if rename is not None:
         contents.rename(rename)
     elif format == "huggingface":
-        contents.tree = _model_of(contents.tree)
+        path, contents.tree = _model_of(contents.tree, "")
+    contents.tree = _storable(contents.tree, path, format)
     if not contents.tree:
         raise CheckpointError(
             f"Nothing of {checkpoint.path} is left to convert. Check only, exclude and rename."
         )
-    if format not in ("huggingface", "safetensors"):
-        contents.tree = _storable(contents.tree, "", format)
-    export = Export(
-        contents, _cast(_laid_out(contents.specs(), layout, checkpoint), contents.tree, wanted_dtype)
-    )
+    specs = _laid_out(contents.specs(), layout, contents.tree)
+    if wanted_dtype:
+        specs, contents.tree = (
+            _cast(specs, contents.tree, wanted_dtype),
+            cast_parameters(contents.tree, wanted_dtype),
+        )
+    export = Export(contents, specs)
 
     if format == "parakit":
         write_checkpoint(
@@ -160,29 +170,42 @@ def _format_of(storage: Storage, format: Format | None, layout: Target, config: 
     return format
 
 
-def _model_of(tree: dict[Any, Any]) -> dict[Any, Any]:
-    """The model in a training state. `from_pretrained` would ignore its names under any further prefix."""
+def _model_of(tree: dict[Any, Any], path: str) -> tuple[str, dict[Any, Any]]:
+    """The model in a training state, and its path. `from_pretrained` ignores names with a further prefix."""
     holders = {
         key: branch
         for key, branch in tree.items()
         if isinstance(branch, dict)
         and not isinstance(branch, SavedPerRank)
         and "param_groups" not in branch
+        and not str(key).endswith("_extra_state")
         and any(stored_in(branch))
     }
     if "model" in holders or len(holders) == 1:
-        return holders.get("model") or holders.popitem()[1]
+        key = "model" if "model" in holders else next(iter(holders))
+        path, branch = join(path, key), holders[key]
+        # A module's own entries are flat. Any other branch only wraps it, as DCP's {"app": {...}} does.
+        return (path, branch) if _is_flat(branch) else _model_of(branch, path)
     if holders:
         raise CheckpointError(
             f"A Hugging Face folder holds one model, and any of {', '.join(map(repr, holders))} could be it. "
-            f"Choose with only={next(iter(holders))!r}, or give the names that you want with rename."
+            f"Choose with only={join(path, next(iter(holders)))!r}, or give the names that you want with "
+            "rename."
         )
-    return tree
+    return path, tree
+
+
+def _is_flat(branch: dict[Any, Any]) -> bool:
+    has_tensors = any(isinstance(child, Stored) for child in branch.values())
+    return has_tensors and not isinstance(branch.get("model"), dict)
 
 
 def _storable(node: Any, path: str, format: Format) -> Any:
     """The tree with inert data for unknown objects. Raises for a value that the format cannot hold."""
-    if isinstance(node, Foreign) and node.content is not None:
+    if format in ("huggingface", "safetensors") and isinstance(node, Foreign | Pickled):
+        if not (isinstance(node, Foreign) and node.is_tensor):
+            return node  # It is left out, as all plain values are.
+    elif isinstance(node, Foreign) and node.content is not None:
         warnings.warn(
             f"{path!r} is a {node.type_name}; it is converted to a plain dict of its data.", stacklevel=1
         )
@@ -199,15 +222,14 @@ def _storable(node: Any, path: str, format: Format) -> Any:
         if format == "parakit":
             encode(node)
     except TypeError:
-        kind = getattr(node, "type_name", type(node).__name__)
         raise CheckpointError(
-            f"Cannot convert {path!r}: it is a {kind}, which only running a pickle would restore. "
+            f"Cannot convert {path!r}: it is a {describe(node)}, which only running a pickle would restore. "
             f"Leave it out with exclude={path!r}."
         ) from None
     return node
 
 
-def _laid_out(specs: ModelSpecs, layout: Target, checkpoint: Checkpoint) -> ModelSpecs:
+def _laid_out(specs: ModelSpecs, layout: Target, tree: dict[Any, Any]) -> ModelSpecs:
     if layout is None:
         return specs
     if callable(layout):
@@ -219,8 +241,7 @@ def _laid_out(specs: ModelSpecs, layout: Target, checkpoint: Checkpoint) -> Mode
             f"layout takes a Layout, such as Layout(mesh, 'dp'), or specs, not a {type(layout).__name__}."
         )
     saved = plan_save(specs)
-    if all(name in checkpoint.tensors for name in specs):
-        saved.follows = checkpoint.follows
+    saved.follows = dict(followers(tree))
     plan = plan_load(saved, layout, cast=True)
     plan.check()
     # What the target does not mention, such as a sampler's state, is whole on every rank.
@@ -232,14 +253,12 @@ def _laid_out(specs: ModelSpecs, layout: Target, checkpoint: Checkpoint) -> Mode
     return laid_out
 
 
-def _cast(specs: ModelSpecs, tree: dict[Any, Any], dtype: str | None) -> ModelSpecs:
-    if dtype is None:
-        return specs
+def _cast(specs: ModelSpecs, tree: dict[Any, Any], dtype: str) -> ModelSpecs:
     # bfloat16 cannot count past 256, and a numpy array's dtype is part of its value.
     kept = {
         node.name
         for node in stored_in(tree)
-        if isinstance(node, StoredArray) or node.name.rpartition(".")[2] == "step"
+        if isinstance(node, StoredArray) or _NEVER_CAST.search(node.name)
     }
     cast = {
         name: TensorSpec(spec.shape, dtype, spec.layout)

@@ -137,7 +137,9 @@ def test_reads_only_what_is_wanted(tmp_path, monkeypatch):
 )
 def test_unknown_objects_are_refused_and_never_run(tmp_path, odd):
     torch.save({"w": noise(2), "odd": odd(tmp_path / "ran")}, tmp_path / "a.pt")
-    with pytest.raises(pk.CheckpointError, match=r"'odd' is a pickled .* never runs code"):
+    with pytest.raises(
+        pk.CheckpointError, match=r"'odd' is a (pickled .*|.* tensor,) and parakit never runs code"
+    ):
         pk.load(tmp_path / "a.pt")
     with pytest.raises(pk.CheckpointError, match="exclude='odd'"):
         pk.convert(tmp_path / "a.pt", tmp_path / "out")
@@ -236,3 +238,26 @@ def test_positional_optimizer_resumes(tmp_path):
     assert_same(
         {key: part.state_dict() for key, part in pk.load(tmp_path / "a.pt", trained(0)).items()}, saved
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_refused_and_is_no_damage(tmp_path):
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "script.pt")
+    with pytest.raises(pk.CheckpointError, match=r"TorchScript program\. Save torch\.jit\.load") as caught:
+        pk.open_checkpoint(tmp_path / "script.pt")
+    assert type(caught.value) is pk.CheckpointError
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["quantized", "sparse"])
+def test_a_tensor_that_is_not_dense_is_never_left_out_unasked(tmp_path, kind):
+    dense, path = torch.eye(2), tmp_path / "state.pt"
+    odd = dense.to_sparse() if kind == "sparse" else torch.quantize_per_tensor(dense, 0.1, 0, torch.qint8)
+    torch.save({"model": {"odd": odd, "dense": dense}}, path)
+    for state in (None, {"model": {"odd": torch.ones(2, 2)}}):
+        with pytest.raises(pk.CheckpointError, match=f"'model.odd' .* {kind} tensor"):
+            pk.load(path, state)
+    for format in ("parakit", "dcp", "huggingface", "safetensors", "torch"):
+        with pytest.raises(pk.CheckpointError, match=f"{kind} tensor.*exclude='model.odd'"):
+            pk.convert(path, tmp_path / "out", format=format)
+    assert_same(pk.load(path, rename={"model.odd": None}), {"model": {"dense": dense}})

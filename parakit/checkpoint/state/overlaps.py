@@ -1,0 +1,67 @@
+"""Checks targets that are views of one another: each must end up with its own saved values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.native.offline import slabs
+from parakit.checkpoint.state.demands import Demand
+from parakit.errors import CheckpointError
+from parakit.tensors.compat.dtensor import local_tensor
+from parakit.tensors.describe import local_pieces
+
+
+def check_overlaps(checkpoint: Checkpoint, filled: Mapping[str, Demand]) -> None:
+    """Reads the tensors whose memory may overlap once more, and raises if one has lost its values."""
+    for names in _sharing_memory(filled):
+        for name in names:
+            if not _holds(checkpoint, name, filled[name].tensor):
+                others = ", ".join(repr(filled[other].path) for other in names[:4] if other != name)
+                raise CheckpointError(
+                    f"{filled[name].path!r} shares memory with {others or 'itself'} in the state, but the "
+                    "checkpoint has different values for the shared elements. Give each its own memory, "
+                    "or load only one of them."
+                )
+
+
+def _sharing_memory(filled: Mapping[str, Demand]) -> Iterator[list[str]]:
+    """Sets of names whose stretches of memory overlap, or whose one stretch is too short for it."""
+    stretches = defaultdict(list)
+    for name, demand in filled.items():
+        local = local_tensor(demand.tensor)
+        if type(local) in (torch.Tensor, torch.nn.Parameter) and (nbytes := local.nbytes):
+            extent = nbytes
+            if not local.is_contiguous():
+                steps = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
+                extent = (steps + 1) * local.itemsize
+            start = local.data_ptr()
+            stretches[local.get_device()].append((start, start + extent, name))
+            if extent < nbytes:
+                yield [name]
+    for found in stretches.values():
+        names, end = list[str](), 0
+        for start, stop, name in sorted(found):
+            if start >= end:
+                yield from [names] * (len(names) > 1)
+                names = []
+            names.append(name)
+            end = max(end, stop)
+        yield from [names] * (len(names) > 1)
+
+
+def _holds(checkpoint: Checkpoint, name: str, tensor: torch.Tensor) -> bool:
+    for box, local in local_pieces(tensor):
+        for part in slabs(box, max(checkpoint.tensors[name].itemsize, local.itemsize)):
+            found = local.detach()[part.relative_to(box).slices]
+            saved = checkpoint.read(name, box=part).to(found.device).to(found.dtype)
+            if not torch.equal(_bits(found), _bits(saved)):
+                return False
+    return True
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)

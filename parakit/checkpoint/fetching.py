@@ -21,7 +21,7 @@ from parakit.planning.chunks import boxes_of_range
 from parakit.planning.load_plan import LoadPlan, Read
 
 if TYPE_CHECKING:
-    from parakit.checkpoint.base import Checkpoint
+    from parakit.checkpoint.backend import Backend
 
 WINDOW = 1 << 20
 """Bytes moved at a time: few enough to be hashed while in cache, and a whole number of checksum blocks."""
@@ -30,7 +30,7 @@ SUM_BYTES = 8
 _WORTH_READING_IN_PLACE = 32 << 10
 _RAW_DTYPES = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
 _thread = threading.local()
-_LOCKS: WeakKeyDictionary[Checkpoint, threading.RLock] = WeakKeyDictionary()
+_LOCKS: WeakKeyDictionary[Backend, threading.RLock] = WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -95,7 +95,7 @@ def _blocks(size: int, block: int) -> list[slice]:
 class Fetching:
     """Reads that are carried out one file after another, in the order of their bytes."""
 
-    def __init__(self, checkpoint: Checkpoint, fetches: Sequence[Fetch]) -> None:
+    def __init__(self, checkpoint: Backend, fetches: Sequence[Fetch]) -> None:
         self._checkpoint = checkpoint
         self._by_file: dict[str, list[Fetch]] = defaultdict(list)
         self._places: dict[str, list[Place]] = {}
@@ -128,18 +128,18 @@ class Fetching:
                             _explain(error, path, item.name)
 
 
-def fetch(checkpoint: Checkpoint, fetches: Sequence[Fetch]) -> None:
+def fetch(checkpoint: Backend, fetches: Sequence[Fetch]) -> None:
     """Carries out reads at once."""
     with lock_of(checkpoint):
         Fetching(checkpoint, fetches).run(Progress("", 0, False))
 
 
-def lock_of(checkpoint: Checkpoint) -> threading.RLock:
+def lock_of(checkpoint: Backend) -> threading.RLock:
     """Threads take turns at a checkpoint, or one would close a reader that another is using."""
     return _LOCKS.setdefault(checkpoint, threading.RLock())
 
 
-def verify_chunk(checkpoint: Checkpoint, name: str, chunk: int, place: Place, progress: Progress) -> None:
+def verify_chunk(checkpoint: Backend, name: str, chunk: int, place: Place, progress: Progress) -> None:
     """Reads one chunk and checks its sums."""
     size = math.prod(checkpoint.chunks(name).boxes.sizes[chunk].tolist()) * checkpoint.tensors[name].itemsize
     try:

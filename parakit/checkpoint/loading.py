@@ -12,7 +12,7 @@ import torch
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.fetching import Fetch, Fetching, lock_of
 from parakit.checkpoint.memory import Sinks
-from parakit.checkpoint.opening import open_checkpoint
+from parakit.checkpoint.opening import open_backend
 from parakit.checkpoint.peers import GroupPeers
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.renaming import Rename, rename_tree
@@ -137,7 +137,7 @@ class _Load:
             action()
 
     def _open(self, *, all_ranks: bool) -> tuple[dict[Any, Any], dict[str, str]]:
-        self._checkpoint = checkpoint = open_checkpoint(self.path)
+        self._checkpoint = checkpoint = open_backend(self.path)
         self.path = checkpoint.path
         self._demands = Demands(
             checkpoint, cast=self._cast, allow_pickle=self._allow_pickle, all_ranks=all_ranks

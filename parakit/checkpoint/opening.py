@@ -7,7 +7,8 @@ import re
 
 import msgspec
 
-from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.backend import Backend
+from parakit.checkpoint.base import Checkpoint, backend_of
 from parakit.checkpoint.foreign import dcp
 from parakit.checkpoint.foreign.archive import LEGACY_MAGIC
 from parakit.checkpoint.foreign.dcp_uncoordinated import RANK_METADATA, UncoordinatedDcpCheckpoint
@@ -58,9 +59,13 @@ def open_checkpoint(path: PathLike | Checkpoint) -> Checkpoint:
     >>> checkpoint.read("model.weight").tolist(), checkpoint.values
     ([[1.0, 0.0], [0.0, 1.0]], {'step': 7})
     """
+    return Checkpoint(open_backend(path))
+
+
+def open_backend(path: PathLike | Checkpoint) -> Backend:
     wait_for_saves()
     if isinstance(path, Checkpoint):
-        return path
+        return backend_of(path)
     storage = storage_for(path)
     with reading(storage.location):
         try:
@@ -70,7 +75,7 @@ def open_checkpoint(path: PathLike | Checkpoint) -> Checkpoint:
     return _open_folder(storage, entries)
 
 
-def _open_named_file(folder: Storage, name: str) -> Checkpoint:
+def _open_named_file(folder: Storage, name: str) -> Backend:
     if name in _STAND_FOR_THEIR_FOLDER:
         return _open_folder(folder, folder.entries())
     if SHARD_NAME.fullmatch(name) or name.endswith(dcp.SUFFIX):
@@ -81,7 +86,7 @@ def _open_named_file(folder: Storage, name: str) -> Checkpoint:
     return _open_file(folder, name, as_folder=False)
 
 
-def _open_folder(storage: Storage, entries: dict[str, Entry]) -> Checkpoint:
+def _open_folder(storage: Storage, entries: dict[str, Entry]) -> Backend:
     files = sorted(name for name, entry in entries.items() if not entry.is_folder)
     if MANIFEST in files:
         return NativeCheckpoint(storage)
@@ -94,7 +99,7 @@ def _open_folder(storage: Storage, entries: dict[str, Entry]) -> Checkpoint:
     )
 
 
-def _open_dcp(storage: Storage, files: list[str], entries: dict[str, Entry]) -> Checkpoint | None:
+def _open_dcp(storage: Storage, files: list[str], entries: dict[str, Entry]) -> Backend | None:
     data_files = [name for name in files if name.endswith(dcp.SUFFIX)]
     if temporary := next((name for name in files if name.endswith(f"{dcp.METADATA}.tmp")), None):
         raise _unfinished(storage, f"DCP's {temporary}, which a save renames as its last step")
@@ -118,7 +123,7 @@ def _open_dcp(storage: Storage, files: list[str], entries: dict[str, Entry]) -> 
     return None
 
 
-def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry]) -> Checkpoint | None:
+def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry]) -> Backend | None:
     """A folder whose files each hold tensors by name."""
     visible = [name for name in files if not name.startswith(".")]
     if main := next((name for name in HUB_FILES if name in files), None):
@@ -142,7 +147,7 @@ def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry])
     return _open_file(storage, found[0], as_folder=False) if found else None
 
 
-def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Checkpoint:
+def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Backend:
     if not name.endswith(".index.json"):
         return _open_files(storage, [name], as_folder=as_folder)
     path = storage.path_of(name)
@@ -166,7 +171,7 @@ def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Checkpoint:
     return checkpoint
 
 
-def _open_files(storage: Storage, files: list[str], *, as_folder: bool) -> Checkpoint:
+def _open_files(storage: Storage, files: list[str], *, as_folder: bool) -> Backend:
     kinds: set[type[SafetensorsCheckpoint | TorchSaveCheckpoint]] = set()
     for name in files:
         head = _head(storage, name)

@@ -6,6 +6,9 @@ from typing import Annotated, Any
 import typer
 
 import parakit as pk
+from parakit.checkpoint.base import backend_of
+from parakit.checkpoint.opening import open_backend
+from parakit.checkpoint.renaming import renamer
 from parakit.checkpoint.stores.storage import DamageError
 from parakit.cli import reports
 from parakit.cli.output import print_json, print_line
@@ -67,7 +70,7 @@ def _root(
 @app.command()
 def inspect(path: Checkpoint, as_json: Json = False) -> None:
     """List a checkpoint's tensors and plain values."""
-    checkpoint = pk.open_checkpoint(path)
+    checkpoint = open_backend(path)
     if as_json:
         print_json(reports.contents_of(checkpoint))
     else:
@@ -81,6 +84,7 @@ def verify(path: Checkpoint, as_json: Json = False, progress: Bar = None) -> int
     try:
         result = pk.open_checkpoint(path).verify(progress=progress)
         report, lines = {"ok": True, "faults": [], **asdict(result)}, [f"OK: {repr(result)[1:-1]}."]
+        report["bytes"] = report.pop("nbytes")
     except DamageError as error:
         lines = str(error).split("\n")
         report = {"ok": False, "faults": [line.strip() for line in lines[1:] or lines]}
@@ -105,7 +109,7 @@ def plan(
 ) -> None:
     """Show what each rank would read to load a checkpoint on a mesh. Nothing is loaded."""
     placement, checkpoint = Placement(mesh, layout, place or ()), pk.open_checkpoint(path)
-    placement.check(list(checkpoint.tensors))
+    placement.fit(list(checkpoint.tensors), checkpoint.follows)
     specs = {
         name: pk.TensorSpec(spec.shape, spec.dtype, placement(checkpoint.ties.get(name, name), spec))
         for name, spec in checkpoint.tensors.items()
@@ -130,7 +134,6 @@ def convert(
         str | None,
         typer.Option(
             "--format",
-            "--to",
             metavar="NAME",
             help="parakit, dcp, huggingface, safetensors or torch. Default: by suffix.",
         ),
@@ -165,7 +168,9 @@ def convert(
     placement = None if mesh is None else Placement(mesh, layout, place or ())
     checkpoint, renamed = pk.open_checkpoint(source), _prefixes(rename)
     if placement:
-        placement.check(reports.names_after(checkpoint, renamed))
+        new = {name: renamer(renamed)(name) or name for name in checkpoint.tensors}
+        follows = {new[name]: new.get(parameter, parameter) for name, parameter in checkpoint.follows.items()}
+        placement.fit(list(new.values()), follows)
     written = pk.convert(
         checkpoint,
         destination,
@@ -182,9 +187,9 @@ def convert(
         progress=progress,
     )
     if as_json:
-        print_json(reports.summary_of(written))
+        print_json(reports.summary_of(backend_of(written)))
     else:
-        print_line(f"Wrote {reports.headline(written)}")
+        print_line(f"Wrote {written.path} {backend_of(written).headline()}")
 
 
 @app.command()
@@ -213,13 +218,7 @@ def diff(
         progress=progress,
     )
     if as_json:
-        print_json(
-            {
-                "same": result.same,
-                **asdict(result),
-                "non_finite": [row._asdict() for row in result.non_finite],
-            }
-        )
+        print_json({"same": result.same, **asdict(result)})
     else:
         reports.print_diff(result)
     return 0 if result.same else NEGATIVE

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from parakit.checkpoint.nodes import SEQUENCES, Foreign, Pickled, TorchValue
+from parakit.checkpoint.nodes import SEQUENCES, TorchValue
 
 
 def printable(text: str) -> str:
@@ -52,8 +52,6 @@ def jsonable(value: Any) -> Any:
         return [jsonable(item) for item in value]
     if isinstance(value, TorchValue):
         return jsonable(value.value)
-    if isinstance(value, Foreign | Pickled):
-        return f"<{value.type_name}>"
     if hasattr(value, "tolist") and math.prod(value.shape) <= 16:
         return jsonable(value.tolist())
     if hasattr(value, "shape"):

@@ -7,51 +7,35 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parakit.checkpoint.renaming import Rename, renamer
 from parakit.cli.output import jsonable, print_line, print_table
 from parakit.cli.targets import describe_layout
 from parakit.geometry.text import format_bytes, format_count
 
 if TYPE_CHECKING:
-    from parakit.checkpoint.base import Checkpoint
+    from parakit.checkpoint.backend import Backend
     from parakit.checkpoint.tools.comparison import Diff
     from parakit.planning.load_plan import LoadPlan
 
 _MOST_RANKS, _MOST_TENSORS, _WIDEST_VALUE = 16, 10, 70
 
 
-def summary_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    ranks = max((spec.layout.mesh.world_size for spec in set(checkpoint.tensors.values())), default=1)
-    tensors = len(checkpoint.tensors) - len(checkpoint.ties)
+def summary_of(checkpoint: Backend) -> dict[str, Any]:
     return {
         "path": checkpoint.path,
         "format": checkpoint.format,
-        "ranks": ranks,
-        "tensor_count": tensors,
+        "world_size": checkpoint.world_size,
+        "tensor_count": len(checkpoint.tensors) - len(checkpoint.ties),
         "bytes": checkpoint.nbytes,
     }
 
 
-def headline(checkpoint: Checkpoint) -> str:
-    facts = summary_of(checkpoint)
-    return (
-        f"{facts['path']} ({facts['format']}): {format_count(facts['tensor_count'], 'tensor')}, "
-        f"{format_bytes(facts['bytes'])}, from {format_count(facts['ranks'], 'rank')}"
-    )
-
-
-def names_after(checkpoint: Checkpoint, rename: Rename | None) -> list[str]:
-    names = map(renamer(rename), checkpoint.tensors)
-    return [name for name in names if name is not None]
-
-
-def contents_of(checkpoint: Checkpoint) -> dict[str, Any]:
+def contents_of(checkpoint: Backend) -> dict[str, Any]:
     tensors = {
         name: {
             "shape": spec.shape,
             "dtype": spec.dtype,
             "bytes": spec.nbytes,
-            "chunks": len(checkpoint.chunks(checkpoint.ties.get(name, name))),
+            "chunks": len(checkpoint.chunks(name)),
             "layout": describe_layout(spec),
             "tied_to": checkpoint.ties.get(name),
         }
@@ -60,9 +44,9 @@ def contents_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return {**summary_of(checkpoint), "tensors": tensors, "values": checkpoint.values}
 
 
-def print_contents(checkpoint: Checkpoint) -> None:
+def print_contents(checkpoint: Backend) -> None:
     contents = contents_of(checkpoint)
-    print_line(headline(checkpoint))
+    print_line(f"{checkpoint.path} {checkpoint.headline()}")
     rows = [
         (
             name,
@@ -105,7 +89,8 @@ def costs_of(plan: LoadPlan) -> dict[str, Any]:
         return dict(zip(columns, row.tolist(), strict=True))
 
     return {
-        "source_ranks": plan.source_world_size,
+        "source_world_size": plan.source_world_size,
+        "world_size": plan.world_size,
         **named(by_rank.sum(axis=0)),
         "ranks": [{"rank": rank, **named(row)} for rank, row in enumerate(by_rank)],
         "tensors": {
@@ -124,7 +109,7 @@ def print_costs(plan: LoadPlan) -> None:
     reads, needed, read = cells(costs)
     print_line(
         f"{format_count(len(costs['tensors']), 'tensor')} from "
-        f"{format_count(costs['source_ranks'], 'rank')} to {plan.world_size:,}: {reads} reads, {needed} "
+        f"{format_count(plan.source_world_size, 'rank')} to {plan.world_size:,}: {reads} reads, {needed} "
         f"needed, {read} read"
     )
     numbers = ("reads", "needed", "read")
@@ -141,5 +126,5 @@ def print_costs(plan: LoadPlan) -> None:
 def print_diff(result: Diff) -> None:
     print_line(result.summary)
     print_table(["name", "difference"], [(row.name, row.detail or row.kind) for row in result.differences])
-    rows = [(name, side, f"{nan:,}", f"{inf:,}") for name, side, nan, inf in result.non_finite]
+    rows = [(row.name, row.checkpoint, f"{row.nan:,}", f"{row.inf:,}") for row in result.non_finite]
     print_table(["not finite", "in", "NaN", "infinite"], rows, right=("NaN", "infinite"))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
 
+from parakit.checkpoint.tools.contents import matches
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
@@ -21,23 +21,23 @@ class Placement:
         )
         pairs = [pair_of(place, "--place", "'*.down.weight=None,tp'") for place in places]
         self._rules = {pattern: read_layout(dims, self.mesh) for pattern, dims in pairs}
+        self._follows: Mapping[str, str] = {}
 
-    def check(self, names: Sequence[str]) -> None:
+    def fit(self, names: Sequence[str], follows: Mapping[str, str]) -> None:
+        """Checks the patterns against a checkpoint's names, and notes whose optimizer state is which."""
+        self._follows = follows
         for pattern in self._rules:
-            if not any(_matches(name, pattern) for name in names):
+            if not any(matches(name, pattern) for name in names):
                 raise ShardingError(
                     f"--place {pattern!r} matches no tensor. `parakit inspect` lists their names."
                 )
 
     def __call__(self, name: str, spec: TensorSpec) -> Layout:
-        layout = next(
-            (layout for pattern, layout in self._rules.items() if _matches(name, pattern)), self._default
-        )
+        # Optimizer state that has no rule of its own goes where its parameter does.
+        names = (name, self._follows.get(name, name))
+        found = (layout for own in names for pattern, layout in self._rules.items() if matches(own, pattern))
+        layout = next(found, self._default)
         return layout if layout.min_ndim <= len(spec.shape) else Layout(self.mesh)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
 def describe_layout(spec: TensorSpec) -> str:

@@ -1,4 +1,5 @@
 import collections
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -77,7 +78,8 @@ def test_one_element_of_each_dtype(diff, a, b, dtype, gap):
 def test_nan_and_infinity(diff):
     a = torch.tensor([NAN, INF, -INF, 1.0], dtype=torch.bfloat16)
     result = diff({"w": a}, {"w": a})
-    assert (result.same, result.non_finite) == (True, (("w", "first", 1, 2), ("w", "second", 1, 2)))
+    assert result.same
+    assert [astuple(row) for row in result.non_finite] == [("w", "first", 1, 2), ("w", "second", 1, 2)]
     result = diff(
         {"w": a, "lone": a[:1].clone()}, {"w": torch.tensor([0, INF, INF, NAN]).bfloat16()}, atol=INF
     )

@@ -166,7 +166,7 @@ def test_any_manifest_loads_or_raises_our_error(sample, data):
         checkpoint = pk.open_checkpoint(folder)
         repr((checkpoint, checkpoint.values, checkpoint.follows))
         for name, spec in checkpoint.tensors.items():
-            assert checkpoint.read_raw(name).shape == spec.shape
+            assert checkpoint.read(name).shape == spec.shape
         pk.load(checkpoint)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 
 import pytest
@@ -168,3 +169,17 @@ def test_one_data_file_of_a_native_checkpoint_is_refused(tmp_path):
     file = next(write("parakit", tmp_path / "ckpt").glob("*.safetensors"))
     with pytest.raises(pk.CheckpointError, match="one data file of a parakit checkpoint"):
         pk.open_checkpoint(shutil.copy(file, tmp_path / "model.safetensors"))
+
+
+@pytest.mark.parametrize("format", ["parakit", "dcp", "torch"])
+def test_an_opened_checkpoint_shows_real_values_and_nothing_private(tmp_path, format):
+    values = {"dtype": torch.float16, "sizes": [torch.Size([2, 3])], "log": [1]}
+    pk.save(tmp_path / "ckpt", {"w": torch.eye(2), **values}, fsync=False)
+    checkpoint = pickle.loads(pickle.dumps(pk.convert(tmp_path / "ckpt", tmp_path / "out", format=format)))
+    assert checkpoint.values == values
+    checkpoint.values["log"].append(2)
+    assert pk.load(checkpoint)["log"] == [1]
+    with pytest.raises(pk.ParakitError):
+        checkpoint.read("w", box=pk.Box((1, 0), (2, 2)))
+    public = "path format nbytes tensors ties values follows checksummed read verify chunks file_of to_frame"
+    assert {name for name in dir(checkpoint) if not name.startswith("_")} == set(public.split())

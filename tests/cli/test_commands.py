@@ -85,6 +85,33 @@ def test_plan(run):
     )
 
 
+def test_optimizer_state_is_placed_with_its_parameter(run):
+    model = torch.nn.Linear(4, 6)
+    pk.save("run", {"model": model, "optim": torch.optim.Adagrad(model.parameters())}, fsync=False)
+    options = ("--mesh", "tp=2", "--place", "*.weight=None,tp")
+    tensors = run("plan", "run", *options, "--json")[1]["tensors"]
+    assert tensors["optim.state.weight.sum"]["layout"] == "None,tp on tp=2"
+    assert tensors["optim.state.bias.sum"]["layout"] == "tp on tp=2"
+    assert run("convert", "run", "out", *options, "--rename", "model.=net.")[0] == 0
+    assert pk.open_checkpoint("out").tensors["optim.state.weight.sum"].boxes(1) == (pk.Box((0, 2), (6, 2)),)
+
+
+def test_the_keys_of_the_json_are_a_promise(run):
+    torch.save({"model": {"w": noise(6, 4) / 0}}, "other.pt")
+    summary, costs = "path format world_size tensor_count bytes", "reads bytes bytes_read"
+    for arguments, keys in {
+        "inspect ckpt": f"{summary} tensors values",
+        "verify ckpt": "ok faults file_count bytes checksummed stray_files",
+        "plan ckpt --mesh 2": f"source_world_size world_size {costs} ranks tensors html",
+        "convert ckpt out": summary,
+        "diff ckpt other.pt": "same differences non_finite tensor_count value_count",
+    }.items():
+        report = run(*arguments.split(), "--json")[1]
+        assert set(report) == set(keys.split())
+    assert report["non_finite"] == [{"name": "model.w", "checkpoint": "second", "nan": 0, "inf": 24}]
+    assert set(report["differences"][0]) == {"name", "kind", "detail", "differing", "max_abs", "max_rel"}
+
+
 @pytest.mark.slow
 def test_plan_writes_the_explorer(run):
     assert run("plan", "ckpt", "--mesh", "3", "--html", "plan.html")[0] == 0
@@ -92,7 +119,7 @@ def test_plan_writes_the_explorer(run):
 
 
 def test_convert_and_diff(run):
-    assert run("convert", "ckpt", "dcp", "--format", "dcp", "--mesh", "tp=3", "--json")[1]["ranks"] == 3
+    assert run("convert", "ckpt", "dcp", "--format", "dcp", "--mesh", "tp=3", "--json")[1]["world_size"] == 3
     assert run("diff", "ckpt", "dcp")[:2] == (0, "The same; compared 2 tensors and 2 values.\n")
     options = ("--only", "model", "--rename", "model.=", "--dtype", "bfloat16")
     assert run("convert", "dcp", "half.pt", *options)[0] == 0

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from xxhash import xxh32_hexdigest
 
-from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.backend import Backend
 from parakit.checkpoint.foreign.dcp import MEGATRON_VALUES
 from parakit.checkpoint.native.folder import is_ours
 from parakit.checkpoint.stores.storage import Storage, Writer
@@ -32,7 +32,7 @@ class Destination:
         self.old = sorted(filter(owned.fullmatch, self.entries))
         self._written: list[str] = []
 
-    def check(self, source: Checkpoint, *, overwrite: bool, is_folder: bool) -> None:
+    def check(self, source: Backend, *, overwrite: bool, is_folder: bool) -> None:
         """Raises unless writing here destroys nothing but what the caller has asked to overwrite."""
         used = {_identity(source.storage, file) for file in source.chunks_by_file()}
         used |= {_identity(source.storage, name) for name in (os.path.basename(source.path), MEGATRON_VALUES)}

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from parakit.checkpoint.base import Checkpoint, Verification
+from parakit.checkpoint.backend import Backend, Verification
 from parakit.checkpoint.fetching import Place
 from parakit.checkpoint.foreign.archive import Span, View
 from parakit.checkpoint.foreign.crc import CrcReader
@@ -45,7 +45,7 @@ class Located(NamedTuple):
     """The zip record that holds the chunk."""
 
 
-class ForeignCheckpoint(Checkpoint):
+class ForeignCheckpoint(Backend):
     """A checkpoint that other software wrote: a folder, or the one `file` in it."""
 
     tensors: ModelSpecs

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.backend import Backend
 from parakit.checkpoint.foreign.destination import Destination
 from parakit.checkpoint.foreign.export import Export
 from parakit.checkpoint.foreign.paths import split
@@ -80,7 +80,7 @@ def write_hub_folder(
 
 
 def companion_files(
-    config: Any, source: Checkpoint, destination: Destination, dtype: str | None, *, overwrite: bool
+    config: Any, source: Backend, destination: Destination, dtype: str | None, *, overwrite: bool
 ) -> dict[str, bytes]:
     """The config, tokenizer and the like. Those that the destination has stay, unless it is overwritten."""
     present = _read_companions(destination.storage)

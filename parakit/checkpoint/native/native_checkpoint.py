@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.backend import Backend
 from parakit.checkpoint.fetching import Place
 from parakit.checkpoint.header import TAGS, HeaderEntry, parse_header, read_header_bytes
 from parakit.checkpoint.limits import MAX_CHUNKS
@@ -37,7 +37,7 @@ class _Expected(NamedTuple):
     shape: tuple[int, ...]
 
 
-class NativeCheckpoint(Checkpoint):
+class NativeCheckpoint(Backend):
     format = FORMAT
     checksummed = True
 
@@ -45,7 +45,7 @@ class NativeCheckpoint(Checkpoint):
         self.storage = storage
         self._manifest = manifest = read_manifest(storage)
         self.tensors, self.ties, self.tree = manifest.specs, manifest.specs.ties, manifest.tree
-        self.identity, self.world_size = manifest.save_id, manifest.world_size
+        self.identity = manifest.save_id
         self._files = {(file.rank, file.slot): file for file in manifest.files}
         self._chunks: dict[tuple[int, int], Chunks] = {}
         self._located: dict[tuple[Chunks, int, str], _Expected] = {}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from parakit.checkpoint import values
-from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.backend import Backend
 from parakit.checkpoint.memory import as_tensor
 from parakit.checkpoint.native.offline import slabs
 from parakit.checkpoint.nodes import SavedPerRank, Stored, StoredArray
@@ -38,7 +38,7 @@ class Demands:
     """`by_name` has a Demand for each saved name. With `all_ranks`, a PerRank gets every rank's value."""
 
     def __init__(
-        self, checkpoint: Checkpoint, *, cast: bool, allow_pickle: bool, all_ranks: bool = False
+        self, checkpoint: Backend, *, cast: bool, allow_pickle: bool, all_ranks: bool = False
     ) -> None:
         self.checkpoint, self.cast, self._all_ranks = checkpoint, cast, all_ranks
         self.by_name: dict[str, Demand] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.backend import Backend
 from parakit.checkpoint.native.offline import slabs
 from parakit.checkpoint.state.demands import Demand
 from parakit.errors import CheckpointError
@@ -15,7 +15,7 @@ from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import local_pieces
 
 
-def check_overlaps(checkpoint: Checkpoint, filled: Mapping[str, Demand]) -> None:
+def check_overlaps(checkpoint: Backend, filled: Mapping[str, Demand]) -> None:
     """Reads the tensors whose memory may overlap once more, and raises if one has lost its values."""
     for names in _sharing_memory(filled):
         for name in names:
@@ -53,7 +53,7 @@ def _sharing_memory(filled: Mapping[str, Demand]) -> Iterator[list[str]]:
         yield from [names] * (len(names) > 1)
 
 
-def _holds(checkpoint: Checkpoint, name: str, tensor: torch.Tensor) -> bool:
+def _holds(checkpoint: Backend, name: str, tensor: torch.Tensor) -> bool:
     for box, local in local_pieces(tensor):
         for part in slabs(box, max(checkpoint.tensors[name].itemsize, local.itemsize)):
             found = local.detach()[part.relative_to(box).slices]

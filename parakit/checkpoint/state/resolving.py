@@ -31,18 +31,6 @@ Leaf = Callable[[Any, Any, str], Any]
 """Makes the value for a Stored or SavedPerRank node, given the value that it replaces and its path."""
 
 
-def resolve(node: Any, tensor_of: Callable[[Stored], Any], allow_pickle: bool = False) -> Any:
-    """The value of a tree, with `tensor_of(node)` for each tensor, and a dict by rank for a PerRank."""
-
-    def leaf(node: Any, like: Any, path: str) -> Any:
-        if isinstance(node, Stored):
-            return tensor_of(node)
-        return {rank: resolver.build(child, None, join(path, rank)) for rank, child in node.items()}
-
-    resolver = Resolver(leaf, allow_pickle)
-    return resolver.build(node, None, "")
-
-
 class Resolver:
     def __init__(self, leaf: Leaf, allow_pickle: bool) -> None:
         self._leaf, self._allow_pickle = leaf, allow_pickle
@@ -63,7 +51,7 @@ class Resolver:
         if isinstance(node, set | frozenset):
             return type(node)(self.build(member, None, path) for member in node)
         if isinstance(node, TorchValue):
-            return _torch_value(node, path)
+            return torch_value(node, path)
         if isinstance(node, Pickled):
             return self._unpickled(node, path)
         if isinstance(node, Foreign):
@@ -104,7 +92,7 @@ def _typed_keys(node: dict[str, Any], like: dict[Any, Any]) -> list[Any]:
     ]
 
 
-def _torch_value(node: TorchValue, path: str) -> Any:
+def torch_value(node: TorchValue, path: str) -> Any:
     try:
         if isinstance(node.value, tuple):
             return torch.Size(node.value)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import io
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from parakit.checkpoint.base import Checkpoint
 from parakit.checkpoint.native.offline import slabs
 from parakit.checkpoint.nodes import SEQUENCES, Foreign, Stored, TorchValue, describe
-from parakit.checkpoint.opening import open_checkpoint
+from parakit.checkpoint.opening import open_backend
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.renaming import Rename
 from parakit.checkpoint.stores.storage import PathLike
@@ -44,7 +44,8 @@ class Difference:
         return f"{self.name!r}: {self.detail or self.kind}"
 
 
-class NonFinite(NamedTuple):
+@dataclass(frozen=True)
+class NonFinite:
     """A tensor with NaN or infinity, in the "first" or "second" checkpoint."""
 
     name: str
@@ -60,6 +61,10 @@ class NonFinite(NamedTuple):
 class Diff:
     """What `diff` found: `differences`, and the tensors that are `non_finite` on either side.
 
+    A difference has a `name`, a `kind`, a `detail` in words and, for a tensor whose elements were compared,
+    how many are `differing`, with `max_abs` and `max_rel`. `tensor_count` and `value_count` say how many
+    entries both checkpoints have.
+
     >>> pk.save("ckpt", {"w": torch.tensor([1.0, torch.inf])})
     >>> result = pk.diff("ckpt", "ckpt")
     >>> result.same, result.non_finite[0]
@@ -68,10 +73,8 @@ class Diff:
 
     differences: tuple[Difference, ...]
     non_finite: tuple[NonFinite, ...]
-    tensors: int
-    """How many tensors both checkpoints have."""
-    values: int
-    """How many plain values both have."""
+    tensor_count: int
+    value_count: int
 
     @property
     def same(self) -> bool:
@@ -82,7 +85,7 @@ class Diff:
     def summary(self) -> str:
         """The verdict in one line."""
         verdict = "The same" if self.same else format_count(len(self.differences), "difference")
-        tensors, values = format_count(self.tensors, "tensor"), format_count(self.values, "value")
+        tensors, values = format_count(self.tensor_count, "tensor"), format_count(self.value_count, "value")
         return f"{verdict}; compared {tensors} and {values}."
 
     def to_frame(self) -> pd.DataFrame:
@@ -130,7 +133,7 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise CheckpointError(f"rtol and atol must be zero or more, not {rtol} and {atol}.")
-    contents = [Contents(open_checkpoint(path)) for path in (first, second)]
+    contents = [Contents(open_backend(path)) for path in (first, second)]
     if rename is not None:
         contents[0].rename(rename)
     used = contents[0].narrow(only, exclude) | contents[1].narrow(only, exclude)

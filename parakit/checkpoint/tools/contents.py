@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parakit.checkpoint.base import Checkpoint
+from parakit.checkpoint.backend import Backend
 from parakit.checkpoint.fetching import raw_dtype
 from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint
 from parakit.checkpoint.nodes import (
@@ -43,7 +43,7 @@ _DROPPED = object()
 class Contents:
     """A tree and the tensors that it refers to. Narrowing and renaming change it in place."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Backend) -> None:
         self.checkpoint = checkpoint
         self._held: dict[str, tuple[np.ndarray, TensorSpec]] = {}
         self._origins: dict[str, str] = {}
@@ -158,7 +158,7 @@ def as_patterns(patterns: Patterns) -> list[str]:
     return [pattern.rstrip(".") for pattern in listed]
 
 
-def require_matches(only: Patterns, exclude: Patterns, used: set[str], checkpoint: Checkpoint) -> None:
+def require_matches(only: Patterns, exclude: Patterns, used: set[str], checkpoint: Backend) -> None:
     """A pattern that matches nothing is a typo far more often than it is meant."""
     for pattern in as_patterns(only) + as_patterns(exclude):
         if pattern not in used:

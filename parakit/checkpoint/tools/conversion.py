@@ -27,7 +27,7 @@ from parakit.checkpoint.nodes import (
     rebuild,
     stored_in,
 )
-from parakit.checkpoint.opening import TORCH_SUFFIXES, open_checkpoint
+from parakit.checkpoint.opening import TORCH_SUFFIXES, open_backend, open_checkpoint
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.renaming import Rename
 from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
@@ -83,7 +83,7 @@ def convert(
     >>> {name: tensor.dtype for name, tensor in torch.load("model.pt").items()}
     {'weight': torch.bfloat16, 'bias': torch.bfloat16}
     """
-    checkpoint, storage = open_checkpoint(source), storage_for(destination)
+    checkpoint, storage = open_backend(source), storage_for(destination)
     format = _format_of(storage, format, layout, config)
     wanted_dtype = None if dtype is None else dtype_name(dtype)
     if wanted_dtype and not is_float(wanted_dtype):

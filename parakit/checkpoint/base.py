@@ -55,7 +55,7 @@ class Checkpoint(Source):
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """Everything but the tensors, by dotted name. A pickled object shows only as `<pickled Type>`."""
+        """Everything but the tensors, by dotted name. Nothing is unpickled: such a value is a placeholder."""
         return {name: _real(value, name) for name, value in self._backend.values.items()}
 
     @property

@@ -153,7 +153,7 @@ def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Backend:
     path = storage.path_of(name)
     with reading(path), storage.open(name) as reader:
         text = reader.read(0, min(reader.size(), MAX_HEADER_BYTES)).removeprefix(codecs.BOM_UTF8)
-    if not text.lstrip().startswith(b"{") or is_too_deep(text):
+    if not text or is_lfs_pointer(text) or is_too_deep(text):
         raise unknown_file(path, text[:PEEK_BYTES])
     try:
         weight_map = msgspec.json.decode(text, type=_Index).weight_map

@@ -84,7 +84,7 @@ def test_nan_and_infinity(diff):
         {"w": a, "lone": a[:1].clone()}, {"w": torch.tensor([0, INF, INF, NAN]).bfloat16()}, atol=INF
     )
     assert result.differences[0].detail == "3 of 4 elements differ; 3 by NaN or infinity"
-    assert ("lone", "first", 1, 0) in result.non_finite
+    assert ("lone", "first", 1, 0) in map(astuple, result.non_finite)
 
 
 def test_rename_and_mistakes(diff):

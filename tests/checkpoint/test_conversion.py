@@ -135,10 +135,21 @@ def test_cast_keeps_infinity_but_makes_none(tmp_path):
 
 
 def test_hub_folder_gets_the_model_and_the_config(tmp_path):
-    source = saved(tmp_path / "ckpt", training_state())
+    embedding, layer = noise(5, 2), noise(2, 2)
+    model = {
+        "embed_tokens.weight": embedding,
+        "0.weight": layer,
+        "1.weight": layer,
+        "lm_head.weight": embedding,
+    }
+    source = saved(tmp_path / "ckpt", {"model": model, "step": 7})
     with pytest.warns(UserWarning, match="has no config.json"):
         pk.convert(source, tmp_path / "tied", format="huggingface")
-    assert sorted(load_file(tmp_path / "tied/model.safetensors")) == ["0.bias", "0.weight", "1.bias"]
+    assert sorted(load_file(tmp_path / "tied/model.safetensors")) == [
+        "0.weight",
+        "1.weight",
+        "embed_tokens.weight",
+    ]
     config = {"tie_word_embeddings": False, "dtype": "float32"}
     pk.convert(source, tmp_path / "untied", format="huggingface", config=config)
     (tmp_path / "untied/tokenizer.json").write_text("{}")
@@ -309,3 +320,11 @@ def test_hub_folder_gets_the_model_from_inside_a_wrapper(tmp_path):
         result = convert(saved(tmp_path / f"in{index}", tree), tmp_path / f"out{index}", "huggingface")
         assert set(result.tensors) - {"1._extra_state.scale"} == set(weights)
         assert_same(result.read("1.bias"), weights["1.bias"])
+
+
+def test_megatrons_values_never_become_part_of_an_export(tmp_path):
+    source = saved(tmp_path / "ckpt", {"w": noise(2)})
+    convert(source, tmp_path / "out", "dcp")
+    torch.save({"iteration": 5}, tmp_path / "out/common.pt")
+    with pytest.raises(pk.CheckpointError, match=r"common\.pt, of another checkpoint"):
+        convert(source, tmp_path / "out", "dcp", overwrite=True)

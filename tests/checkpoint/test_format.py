@@ -79,7 +79,8 @@ def test_the_manifest_grows_with_tensors_plus_ranks():
 @pytest.mark.slow
 def test_listing_and_verifying_import_no_torch():
     code = (
-        "import sys, parakit as pk; c = pk.open_checkpoint(sys.argv[1]); repr((c, c.values, c.verify())); "
+        "import sys, parakit as pk; c = pk.open_checkpoint(sys.argv[1]); repr((c, c.verify())); "
+        "from parakit.cli import main; assert main(['inspect', c.path]) == 0; "
         "pk.plan_load(c, pk.Layout(pk.Mesh(dp=3), 'dp')); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, FOLDER], check=True, timeout=120)

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parakit as pk
+from parakit.checkpoint.base import backend_of
 from parakit.checkpoint.fetching import Fetch, fetch
 from parakit.checkpoint.memory import Sinks, as_raw
 from parakit.checkpoint.native.offline import write_checkpoint
@@ -84,7 +85,10 @@ def test_every_rank_gets_its_boxes_from_exactly_the_planned_bytes(seed, shape, d
                 shards = {box: shard.mT.contiguous().mT for box, shard in shards.items()}
             counts.clear()
             sinks = {box: Sinks().into(shard, source.dtype) for box, shard in shards.items()}
-            fetch(checkpoint, [Fetch.of(plan, read, sinks[read.target]) for read in plan.reads(rank)])
+            fetch(
+                backend_of(checkpoint),
+                [Fetch.of(plan, read, sinks[read.target]) for read in plan.reads(rank)],
+            )
             assert all(torch.equal(shard, whole[box.slices].to(wanted)) for box, shard in shards.items())
             assert sum(counts) == plan.bytes_read_per_rank()[rank]
 

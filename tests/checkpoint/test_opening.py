@@ -183,3 +183,15 @@ def test_an_opened_checkpoint_shows_real_values_and_nothing_private(tmp_path, fo
         checkpoint.read("w", box=pk.Box((1, 0), (2, 2)))
     public = "path format nbytes tensors ties values follows checksummed read verify chunks file_of to_frame"
     assert {name for name in dir(checkpoint) if not name.startswith("_")} == set(public.split())
+
+
+def test_an_index_as_editors_leave_it(tmp_path):
+    torch.save({"a": torch.ones(2), "b": torch.zeros(2)}, tmp_path / "a.pt")
+    pk.convert(tmp_path / "a.pt", tmp_path / "hub", format="huggingface", config={}, max_file_bytes=8)
+    index = tmp_path / "hub/model.safetensors.index.json"
+    text = index.read_text()
+    index.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert pk.load(tmp_path / "hub")["a"].tolist() == [1, 1]
+    index.write_text(f"// mine\n{text}")
+    with pytest.raises(pk.CheckpointError, match="is no Hugging Face index: JSON is malformed"):
+        pk.open_checkpoint(tmp_path / "hub")

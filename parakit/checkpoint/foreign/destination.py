@@ -100,8 +100,10 @@ class Destination:
 
 
 def _is_weights(name: str) -> bool:
-    return name.endswith(".safetensors") or (
-        name != "config.json" and bool(_PARTS_OF_FOLDERS.fullmatch(name))
+    return (
+        name.endswith(".safetensors")
+        or name == MEGATRON_VALUES
+        or (name != "config.json" and bool(_PARTS_OF_FOLDERS.fullmatch(name)))
     )
 
 

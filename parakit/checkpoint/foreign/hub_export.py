@@ -24,6 +24,7 @@ from parakit.geometry.text import format_count
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 HUB_WEIGHTS = re.compile(r"model(-[0-9a-f]{8})?(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_EMBEDDING = re.compile(r"embed|(^|\.)(lm_head\.|(wte|shared)\.weight$|decoder\.bias$)")
 _COMPANIONS = re.compile(
     r"(\w*config|tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|spiece|sentencepiece\.bpe)"
     r"\.(json|txt|model|jinja)"
@@ -44,8 +45,10 @@ def write_hub_folder(
     if config.get("tie_word_embeddings", True):
         first_paths: dict[str, str] = {}
         for path, stored in tensors.items():
-            if first_paths.setdefault(stored, path) != path:
-                ties[path] = first_paths[stored]
+            first = first_paths.setdefault(stored, path)
+            # from_pretrained ties only embeddings, and would give any other omitted tensor random values.
+            if first != path and (_EMBEDDING.search(path) or _EMBEDDING.search(first)):
+                ties[path] = first
     groups: list[dict[str, str]] = [{}]
     total = used = 0
     for path, stored in tensors.items():

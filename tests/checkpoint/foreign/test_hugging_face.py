@@ -37,6 +37,18 @@ def test_from_pretrained_loads_an_exported_training_state(tmp_path, tied):
     assert torch.equal(other(tokens).logits, model(tokens).logits)
 
 
+def test_layers_that_share_weights_are_exported_in_full(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=40, n_positions=8, n_embd=8, n_layer=2, n_head=2)).eval()
+    model.transformer.h[1].mlp = model.transformer.h[0].mlp
+    pk.save(tmp_path / "ckpt", {"model": model})
+    result = pk.convert(tmp_path / "ckpt", tmp_path / "hub", format="huggingface", config=model.config)
+    assert result.ties == {"lm_head.weight": "transformer.wte.weight"}
+    tokens = torch.arange(7)[None]
+    assert torch.equal(GPT2LMHeadModel.from_pretrained(tmp_path / "hub")(tokens).logits, model(tokens).logits)
+
+
 def load_sharded(folder):
     import psutil
     from transformers import AutoConfig, LlamaForCausalLM

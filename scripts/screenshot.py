@@ -13,8 +13,7 @@ OPENING = """
 import parakit as pk
 from tests.views.examples import *
 plan = resharding(pk.Mesh(dp=2, tp=2), pk.Mesh(dp=3), SMOLLM2)
-explorer = pk.explore(plan, tensor="0.mlp.down_proj.weight")
-explorer.selection = {"rank": 1}
+explorer = pk.explore(plan, tensor="0.mlp.down_proj.weight", rank=1)
 explorer
 """
 AT_SCALE = """

@@ -1,13 +1,14 @@
 // The explorer's frame: header, tree, tabs, and the selection that they share.
 
+import { codeView } from "./code.js";
 import { createCosts } from "./costs.js";
 import { button, fill, html, keys, svg } from "./dom.js";
-import { formatCount, formatNumber, rankColour, usePalette } from "./format.js";
+import { formatNumber, rankColour, usePalette } from "./format.js";
+import { problemList } from "./problems.js";
 import { createTensorView } from "./tensor_view.js";
 import { createTree } from "./tree.js";
 import { createWhatIf } from "./what_if.js";
 
-const MOST_PROBLEMS = 500;
 const AHEAD = { scenes: 24, ranks: 4096, afterMs: 200 };
 
 /** `host.report` hears of the user's selections. `host.edit` asks for a new plan; offline it is null. */
@@ -211,65 +212,4 @@ function headerOf({ title, meshes, facts }) {
     html("div", { class: "pk-meshes" }, meshes.map(mesh)),
     html("div", { class: "pk-facts" }, facts.map(fact)),
   ];
-}
-
-function problemList(problems, tensors, openTensor) {
-  const row = ({ kind, name, detail }) =>
-    html(
-      "li",
-      null,
-      html("span", { class: "pk-badge pk-bad" }, kind),
-      html(
-        "div",
-        null,
-        button(name, () => openTensor(name), { class: "pk-link", disabled: !tensors.has(name) }),
-        html("div", { class: "pk-muted" }, detail),
-      ),
-    );
-  const hidden = problems.length - MOST_PROBLEMS;
-  return html(
-    "div",
-    { class: "pk-problems" },
-    html(
-      "div",
-      { class: "pk-heading" },
-      html("strong", null, "It will not load"),
-      `${formatCount(problems.length, "problem")}. Tensors with a problem are not read.`,
-    ),
-    html("ul", null, problems.slice(0, MOST_PROBLEMS).map(row)),
-    hidden > 0 &&
-      html("p", { class: "pk-muted" }, `… and ${formatNumber(hidden)} more, which the tree marks.`),
-  );
-}
-
-function codeView(code) {
-  const kinds = [
-    [/^#/, "pk-muted"],
-    [/^f?['"]/, "pk-string"],
-    [/^(import|as|for|in|None)$/, "pk-keyword"],
-  ];
-  const words = code.split(/(#.*|f?'(?:\\.|[^'\\])*'|f?"(?:\\.|[^"\\])*"|\b(?:import|as|for|in|None)\b)/);
-  const word = (text, place) =>
-    place % 2 ? html("span", { class: kinds.find(([test]) => test.test(text))[1] }, text) : text;
-  const listing = html(
-    "pre",
-    { class: "pk-code", tabindex: 0 },
-    words.length < 20000 ? words.map(word) : code,
-  );
-  const copy = button("Copy", async () => {
-    getSelection().selectAllChildren(listing);
-    const copied = await navigator.clipboard?.writeText(code).then(
-      () => true,
-      () => false,
-    );
-    copy.textContent = copied ? "Copied" : "Selected";
-  });
-  const heading = html(
-    "div",
-    { class: "pk-heading" },
-    html("strong", null, "The same target, in Python"),
-    html("span", { class: "pk-spacer" }),
-    copy,
-  );
-  return html("div", { class: "pk-code-view" }, heading, listing);
 }

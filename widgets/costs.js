@@ -4,6 +4,7 @@ import { rankBars, trafficMatrix } from "./charts.js";
 import { button, dataTable, fill, html } from "./dom.js";
 import { bytesCell } from "./format.js";
 
+const NARROWEST_CHART = 260;
 const WORDS = {
   load: { worst: "Worst tensors", note: "by the bytes that all ranks read", ratio: "Read ÷ needed" },
   save: { worst: "Heaviest tensors", note: "before and after deduplication", ratio: "Copies" },
@@ -14,7 +15,8 @@ export function createCosts(openTensor) {
   const element = html("div", { class: "pk-costs" });
 
   function show({ series, worst, traffic }, kind, ask) {
-    const width = traffic ? Math.floor((element.clientWidth - 24) / 2) : element.clientWidth;
+    const half = Math.floor((element.clientWidth - 24) / 2);
+    const width = traffic && half >= NARROWEST_CHART ? half : element.clientWidth;
     const [bars, matrix] = [html("section"), html("section")];
     const everyRank = [0, series[0][1].length];
     const key = series.map(([name], place) =>
@@ -23,6 +25,7 @@ export function createCosts(openTensor) {
 
     function draw(section, name, note, chart, zoomOut) {
       const hadFocus = section.contains(document.activeElement);
+      section.style.width = `${width}px`;
       const heading = html(
         "div",
         { class: "pk-heading" },
@@ -82,7 +85,7 @@ function worstTensors(series, worst, words, openTensor) {
       { class: "pk-meter" },
       [least, most - least].map((part) => html("i", { style: `width:${(100 * part) / largest}%` })),
     );
-    const link = button(label, () => openTensor(name), { class: "pk-link", title: label });
+    const link = button(html("bdi", { dir: "ltr" }, label), () => openTensor(name), { class: "pk-link", title: label });
     return [link, meter, ...bytes.map(bytesCell), ...(words.ratio ? [`${(most / least).toFixed(2)}×`] : [])];
   };
   return [

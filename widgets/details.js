@@ -28,14 +28,19 @@ function total(rows, valueOf) {
   return rows.reduce((sum, row) => sum + valueOf(row), 0);
 }
 
-export function summaryOf(scene, kind, focus) {
-  if (!focus) {
-    const hint =
-      scene.pieceCount && kind === "load"
-        ? "a shard to see what it reads, or a chunk to see who reads it"
-        : "a box or a rank";
-    return html("span", { class: "pk-muted" }, `Hover or click ${hint}.`);
-  }
+/** With nothing in focus: what to do, and whether the table leaves out what is not in view. */
+function hintFor(scene, kind, { pieces, rows, side, boxes }) {
+  const isLoad = scene.pieceCount > 0 && kind === "load";
+  const [listed, all, noun] =
+    isLoad && pieces ? [rows.length, scene.pieceCount, "piece"] : [boxes.length, side.count, side.role];
+  if (listed < all)
+    return `Listing the ${formatNumber(listed)} in view, of ${formatCount(all, noun)}. Hover or click a box or a rank.`;
+  if (isLoad) return "Hover or click a shard to see what it reads, or a chunk to see who reads it.";
+  return all ? "Hover or click a box or a rank." : "This tensor has no elements.";
+}
+
+export function summaryOf(scene, kind, focus, listing) {
+  if (!focus) return html("span", { class: "pk-muted" }, hintFor(scene, kind, listing));
   const { side, rank, boxes, pieces, rows } = focus;
   const who = [
     "Rank ",

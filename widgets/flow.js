@@ -9,7 +9,9 @@ import { rectangle } from "./tiles.js";
 const [FEW_NODES, MOST_NODES] = [8, 64];
 const NODE_WIDTH = 7;
 
-export function createFlow(sides, width, height) {
+export function createFlow(sides, width, room) {
+  const crowded = sides.some((side) => side.count > FEW_NODES);
+  const height = Math.max(room, crowded ? 128 : 100);
   const element = svg("svg", {
     class: "pk-flow",
     width,
@@ -21,8 +23,7 @@ export function createFlow(sides, width, height) {
 
   /** `rows` of `pieces` are on show. Where they join many boxes, the focus is drawn alone. */
   function draw(pieces, rows, focus) {
-    const crowded = !pieces || sides.some((side) => side.count > FEW_NODES);
-    if (focus?.pieces && crowded) [pieces, rows] = [focus.pieces, focus.rows];
+    if (focus?.pieces && (crowded || !pieces)) [pieces, rows] = [focus.pieces, focus.rows];
     if (!pieces || !rows.length) return fill(element);
     const lit = focus && new Set(focus.rows);
     const columns = sides.map((side) =>

@@ -64,8 +64,10 @@ export function createControls(side, firstView, actions) {
           max: view.shape[dim] - 1,
           value: view.low[dim],
           "data-dim": dim,
+          "aria-label": `dim ${dim}`,
           oninput,
         }),
+        html("code", { class: "pk-place" }, `${view.low[dim]}`),
       );
     };
     fill(plane, ["Down", "Across"].map(picker), dims.filter((dim) => !view.dims.includes(dim)).map(stepper));
@@ -75,7 +77,8 @@ export function createControls(side, firstView, actions) {
     view = newView;
     showing.textContent = isZoomed(view) || view.shape.length > 2 ? describeView(view) : "";
     for (const control of [zoomOut, fit]) control.setAttribute("aria-disabled", `${!isZoomed(view)}`);
-    for (const slider of plane.querySelectorAll("input")) slider.value = view.low[slider.dataset.dim];
+    for (const slider of plane.querySelectorAll("input"))
+      slider.value = slider.nextSibling.textContent = view.low[slider.dataset.dim];
   }
 
   function showSelection(selection) {

@@ -88,7 +88,7 @@ export function createTensorView(choose) {
       panels[place].element,
       marks(side),
     ]);
-    const flow = overlaid && createFlow(sides, share, Math.max(...meshes.map((mesh) => mesh.height), 100));
+    const flow = overlaid && createFlow(sides, share, Math.max(...meshes.map((mesh) => mesh.height)));
     if (overlaid) {
       panels.push(createTensorPanel(scene, sides[1], sides[0], actions));
       cells.splice(1, 0, [
@@ -139,7 +139,7 @@ export function createTensorView(choose) {
       listing = { side: last, boxes: focus.rows.map((row) => focus.pieces.chunk[row]) };
     fill(
       summary,
-      summaryOf(scene, kind, focus),
+      summaryOf(scene, kind, focus, listing),
       lacking && html("span", { class: "pk-muted" }, ` ${lacking}`),
     );
     fill(table, tableOf(scene, kind, listing, mostRows, lightUp));
@@ -166,7 +166,7 @@ export function createTensorView(choose) {
     fill(
       title,
       html("strong", { class: "pk-name" }, tensor.name),
-      html("span", null, scene.facts.join(" · ")),
+      html("span", null, scene.facts),
       tied,
     );
     fill(

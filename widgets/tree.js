@@ -37,13 +37,14 @@ export function createTree(openTensor) {
   );
   const focused = () => rows.findIndex((row) => row.element === list.querySelector(":focus"));
   const focusOn = (place) => rows[place]?.element.focus();
+  const parentOf = (place) => rows.findLastIndex((row, at) => at < place && row.depth < rows[place].depth);
   const onkeydown = keys({
     ArrowDown: () => focusOn(focused() + 1),
     ArrowUp: () => focusOn(focused() - 1),
     Home: () => focusOn(0),
     End: () => focusOn(rows.length - 1),
     ArrowRight: () => rows[focused()]?.isOpen === false && toggle(rows[focused()]),
-    ArrowLeft: () => rows[focused()]?.isOpen && toggle(rows[focused()]),
+    ArrowLeft: () => (rows[focused()]?.isOpen ? toggle(rows[focused()]) : focusOn(parentOf(focused()))),
     Enter: (event) => event.target.click(),
     " ": (event) => event.target.click(),
   });

@@ -32,6 +32,8 @@ Scope = Literal["tensor", "layers", "all"]
 _PART = 900_000  # characters of one message: two of them, and the front end's code, stay under 2 MB
 _MOST_PIECES_SENT, _MOST_PIECES_IN_A_PAGE = 40_000, 1_000_000
 _QUESTIONS = ("overview", "scene", "pieces", "costs", "traffic", "code")
+_STILL = "A still of the explorer. Run the cell to browse every tensor and to try other meshes."
+_STILL_ON_A_RANK = 'A still, since a rank has no browser. In a plain cell: pk.explore(cluster.specs("model"))'
 
 
 class Explorer(anywidget.AnyWidget):
@@ -49,6 +51,14 @@ class Explorer(anywidget.AnyWidget):
     >>> explorer.selection = {"tensor": "w", "rank": 1}
     >>> explorer.selection
     {'tensor': 'w', 'side': 'shard', 'rank': 1, 'box': None}
+    >>> explorer.set_layout("w", "None")
+    >>> explorer.to_frame()["bytes_needed"].tolist()
+    [1440]
+    >>> "target = pk.Layout(mesh)" in explorer.code
+    True
+    >>> explorer.reset()
+    >>> explorer.plan == saved
+    True
     """
 
     _esm = front_end.module("notebook.js")
@@ -59,11 +69,11 @@ class Explorer(anywidget.AnyWidget):
     # The answers that the first paint needs, so that it does not wait for a kernel that is busy.
     _opening = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, subject: Any, *, tensor: str | None = None) -> None:
+    def __init__(self, subject: Any, *, tensor: str | None = None, rank: int | None = None) -> None:
         self._revision = 0
         self._what_if = WhatIf(resolve(subject))
         self._study(self._what_if.original)
-        selection = complete(self._survey, {"tensor": tensor})
+        selection = complete(self._survey, {"tensor": tensor, "rank": rank})
         super().__init__(plan=self._what_if.original, selection=selection, _opening=self._open(selection))
         self.observe(self._redraw, "plan")
         self.on_msg(self._reply)
@@ -74,11 +84,17 @@ class Explorer(anywidget.AnyWidget):
         return self._answers.code()
 
     def set_mesh(self, mesh: Mesh | str) -> None:
-        """Plans a load on this mesh. Layouts keep the axes that it has, or with none in common split rows."""
+        """Plans a load on this mesh, which may be text such as "dp=4, tp=2".
+
+        Each layout keeps the axes that the mesh has. One with no axis in common is split by rows.
+        """
         self._apply(self._with_mesh(self._what_if, mesh))
 
     def set_layout(self, tensor: str, layout: Layout | str, *, scope: Scope = "tensor") -> None:
-        """Plans a load with this layout for one tensor, its like in all `"layers"`, or `"all"` tensors."""
+        """Plans a load with this layout, which may be text such as "(tp, dp), None".
+
+        `scope` is this `"tensor"`, its like in all `"layers"`, or `"all"` tensors.
+        """
         self._apply(self._with_layout(self._what_if, tensor, layout, scope))
 
     def reset(self) -> None:
@@ -111,8 +127,12 @@ class Explorer(anywidget.AnyWidget):
     @traitlets.validate("plan")
     def _resolve_plan(self, proposal: Any) -> Subject:
         if proposal.value is not self._subject:
+            before = self._subject
             self._study(resolve(proposal.value))
             self._what_if = WhatIf(self._subject)
+            if self._subject == before:
+                # traitlets reports no change, yet equal specs can differ in their order and their ties.
+                self._redraw(None)
         return self._subject
 
     @traitlets.validate("selection")
@@ -189,12 +209,13 @@ class Explorer(anywidget.AnyWidget):
     def _repr_mimebundle_(self, **_options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The widget, with a picture and text for wherever no kernel is attached."""
         from parakit.views.figures.pages import Focus, survey_page
+        from parakit.views.figures.picture import bundle
 
-        rank = self.selection["rank"] if self.selection["side"] == "shard" else None
-        data, metadata = survey_page(
-            self._survey, self.selection["tensor"], Focus(rank=rank), costs=False
-        ).bundle()
-        if hasattr(get_ipython(), "kernel"):
+        live = hasattr(get_ipython(), "kernel")
+        focus = Focus(rank=self.selection["rank"], role=self.selection["side"])
+        still = _STILL if live else _STILL_ON_A_RANK
+        data, metadata = bundle(survey_page(self._survey, self.selection["tensor"], focus, still=still))
+        if live:
             view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
             data["application/vnd.jupyter.widget-view+json"] = view
         return data, metadata
@@ -203,12 +224,14 @@ class Explorer(anywidget.AnyWidget):
         return text.printable(f"<Explorer: {text.headline(self._survey)}>")
 
 
-def explore(subject: Any, plan: ShardingPlan | None = None, *, tensor: str | None = None) -> Explorer:
+def explore(
+    subject: Any, plan: ShardingPlan | None = None, *, tensor: str | None = None, rank: int | None = None
+) -> Explorer:
     """A widget that browses a subject's tensors, their boxes and their costs. It reads only metadata.
 
     The subject is a load plan, a save plan, a checkpoint or its path, a mapping of specs, or a model with
-    the `plan` that would shard it. For a model on the ranks, pass `cluster.specs("model")`. `tensor` is the
-    one that is open at first.
+    the `plan` that would shard it. For a model on the ranks, pass `cluster.specs("model")`. `tensor` and
+    `rank` are what is selected at first.
 
     >>> saved = {"w": pk.TensorSpec((120,), "float32", pk.Layout(pk.Mesh(dp=4), "dp"))}
     >>> explorer = pk.explore(pk.plan_load(saved, pk.Layout(pk.Mesh(dp=3), "dp")))
@@ -217,4 +240,4 @@ def explore(subject: Any, plan: ShardingPlan | None = None, *, tensor: str | Non
     >>> explorer.to_html("plan.html").name
     'plan.html'
     """
-    return Explorer(resolve(subject, plan), tensor=tensor)
+    return Explorer(resolve(subject, plan), tensor=tensor, rank=rank)

@@ -13,6 +13,7 @@ from parakit.geometry.mesh import Ints, Mesh
 _ASPECT = 2.0
 # Meshes up to this size are never wrapped, and have room for a number on every row and column.
 _SMALL = 8
+_NUMBERED = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,9 @@ def mesh_grid(mesh: Mesh) -> MeshGrid:
     *outer, last = mesh.axis_names
     places = np.arange(mesh.size)
     if not outer:
-        width = mesh.size if mesh.size <= _SMALL else 1 << round(math.log2(mesh.size * _ASPECT) / 2)
+        # Cells too small for numbers do best in a wide grid.
+        power = (round if mesh.size <= _NUMBERED else math.ceil)(math.log2(mesh.size * _ASPECT) / 2)
+        width = min(mesh.size, max(_SMALL, 1 << power))
         ticks = [(column, -1, str(column)) for column in range(width) if width == mesh.size]
         return MeshGrid(places % width, places // width, last, "", ticks, [])
 
@@ -52,7 +55,7 @@ def mesh_grid(mesh: Mesh) -> MeshGrid:
     columns = block % side_by_side * (width + 1) + places % width
     rows = block // side_by_side * (height + 1) + down % height
     ticks, captions = [], []
-    if mesh.size <= _SMALL**2 * 2:
+    if mesh.size <= _NUMBERED:
         for place in range(0, mesh.size, width):
             column, row = int(columns[place]), int(rows[place])
             ticks.append((column - 1, row, str(down[place])))
@@ -75,5 +78,6 @@ def _blocks(width: int, length: int, planes: int) -> tuple[int, int]:
         return longest * (1 if height == length else 1.6)
 
     heights = [length] + [1 << power for power in range(3, (length - 1).bit_length())]
+    heights += [-(-length // 2)] * (length > _SMALL)
     choices = [(height, n + 1) for height in heights for n in range(min(planes * -(-length // height), 256))]
     return min(choices, key=extent)

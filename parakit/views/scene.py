@@ -79,7 +79,7 @@ class Scene:
     def spec(self) -> TensorSpec:
         return self.sides[-1].spec
 
-    def side(self, role: str) -> Side | None:
+    def side(self, role: str | None) -> Side | None:
         return next((side for side in self.sides if side.role == role), None)
 
     def telling_dims(self, shape: tuple[int, ...]) -> tuple[int, ...]:

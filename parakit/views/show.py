@@ -13,9 +13,10 @@ from parakit.planning.dry_run import DryRun
 from parakit.views import text
 from parakit.views.figures.dry_run_page import dry_run_page
 from parakit.views.figures.pages import Focus, mesh_page, survey_page, tensor_page
+from parakit.views.figures.picture import show_once
 from parakit.views.figures.timeline_page import timeline_page
 from parakit.views.scene import Scene, Side, name_shape
-from parakit.views.subjects import is_instance, is_tensor, resolve, single_spec
+from parakit.views.subjects import is_record, is_tensor, resolve, single_spec
 from parakit.views.survey import survey_of
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def show(
     elif isinstance(subject, DryRun):
         allow()
         figure = dry_run_page(subject)
-    elif is_instance(subject, "parakit.cluster.record", "CollectiveRecord"):
+    elif is_record(subject):
         allow()
         figure = timeline_page(subject)
     elif isinstance(subject, Layout):
@@ -86,5 +87,5 @@ def show(
         survey = survey_of(resolve(subject, plan))
         figure = survey_page(survey, survey.find(tensor), focus)
     if display:
-        figure.show_in_notebook()
+        show_once(figure)
     return figure

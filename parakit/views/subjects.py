@@ -9,8 +9,10 @@ from typing import Any
 
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
+from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.planning.chunks import Source
+from parakit.planning.dry_run import DryRun
 from parakit.planning.load_plan import LoadPlan
 
 Subject = ModelSpecs | Source | LoadPlan
@@ -42,11 +44,12 @@ def resolve(subject: object, plan: Any = None) -> Subject:
     if isinstance(subject, Mapping):
         return ModelSpecs.flatten(subject)
     if _is_sharding_plan(subject):
-        raise ShardingError(
-            f"A {type(subject).__name__} needs its model: pass the model first, then the plan."
-        )
+        raise ShardingError("A ShardingPlan needs its model: pass the model first, then the plan.")
+    kind = type(subject).__name__
+    if isinstance(subject, Mesh | Layout | DryRun) or is_record(subject):
+        raise ShardingError(f"The explorer browses tensors, and a {kind} has none. Draw it with pk.show.")
     raise ShardingError(
-        f"Cannot draw a {type(subject).__name__}. Pass a load plan, a save plan, a checkpoint or its path, "
+        f"Cannot draw a value of type {kind}. Pass a load plan, a save plan, a checkpoint or its path, "
         "a mapping of TensorSpecs, a tensor, or a model with its ShardingPlan; for a model on the ranks, "
         'cluster.specs("model"). pk.show also draws a Mesh, a Layout, a dry run and a record of collectives.'
     )
@@ -63,21 +66,25 @@ def single_spec(subject: Any, shape: Sequence[int] | None = None) -> TensorSpec:
     return spec_of(subject)
 
 
-def is_instance(value: object, module: str, name: str) -> bool:
+def _is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` that imports nothing: no value is of a class whose module was never imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_tensor(value: object) -> bool:
-    return is_instance(value, "torch", "Tensor")
+    return _is_instance(value, "torch", "Tensor")
+
+
+def is_record(value: object) -> bool:
+    return _is_instance(value, "parakit.cluster.record", "CollectiveRecord")
 
 
 def _is_module(value: object) -> bool:
-    return is_instance(value, "torch.nn", "Module")
+    return _is_instance(value, "torch.nn", "Module")
 
 
 def _is_sharding_plan(value: object) -> bool:
-    return is_instance(value, "parakit.sharding.plan", "ShardingPlan")
+    return _is_instance(value, "parakit.sharding.plan", "ShardingPlan")
 
 
 def _holds_live_values(nested: Mapping[Any, object]) -> bool:

@@ -55,8 +55,8 @@ def name_series(series: Ints) -> str:
     return f"{format_bytes(series.min())} to {format_bytes(series.max())}, most on rank {series.argmax()}"
 
 
-def tensor_facts(scene: Scene) -> str:
-    return f"{name_shape(scene.spec.shape)}, {scene.spec.dtype}, {format_bytes(scene.spec.nbytes)}"
+def tensor_facts(scene: Scene, between: str = ", ") -> str:
+    return between.join([name_shape(scene.spec.shape), scene.spec.dtype, format_bytes(scene.spec.nbytes)])
 
 
 def side_facts(side: Side) -> str:

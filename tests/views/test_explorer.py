@@ -97,7 +97,8 @@ def test_the_code_holds_any_names_meshes_and_layouts():
         (lambda it: it.set_layout(UP, "dp, dp"), "splits two dims"),
         (lambda it: it.set_layout(UP, "None, None, dp"), "has only 2 dims"),
         (lambda it: it.set_layout(UP, "dp", scope="some"), "scope='some' is unknown"),
-        (lambda it: setattr(it, "plan", 3), "Cannot draw a int"),
+        (lambda it: setattr(it, "plan", 3), "Cannot draw a value of type int"),
+        (lambda it: setattr(it, "plan", SQUARE), "a Mesh has none. Draw it with pk.show"),
         (lambda it: setattr(it, "plan", {}), "has no tensors"),
         (lambda it: setattr(it, "selection", {"ranks": 1}), "A selection is a name"),
         (lambda it: setattr(it, "selection", {"rank": 4}), "Rank 4 is not in"),
@@ -131,6 +132,22 @@ def test_the_selection_survives_an_edit_as_far_as_it_can(explorer):
         (UP, "shard", 1, None),
         (UP, None, None, None),
     ]
+
+
+def test_a_rank_can_be_selected_from_the_start():
+    explorer = pk.explore(resharding(SQUARE, SQUARE, SMALL), tensor=UP, rank=2)
+    assert explorer.selection == {"tensor": UP, "side": "shard", "rank": 2, "box": None}
+
+
+def test_equal_specs_in_another_order_are_drawn_anew():
+    specs = oddities()
+    explorer = pk.explore(specs)
+    explorer.plan = dict(reversed(specs.items()))
+    overview = json.loads(zlib.decompress(base64.b64decode(explorer._opening["answers"]["overview"])))
+    assert len(overview["folds"]) == len(specs)
+    for folded in overview["folds"]:
+        _, scene = ask(explorer, "scene", folded["scenes"][0])
+        assert tuple(scene["sides"][0]["shape"]) == specs[folded["names"][0]].shape
 
 
 def test_the_table_has_the_bytes_of_the_plan(explorer):

@@ -51,6 +51,8 @@ def root(notebook):
     open_tab(root, "Tensor")
     expect(root.locator(".pk-name")).to_have_text(DOWN)
     yield root
+    # An edit that is still running would reach the observers during the next test.
+    expect(root.locator(".pk-what-if[aria-busy=true]")).to_have_count(0)
     assert (notebook.errors, notebook.strays) == ([], [])
 
 

@@ -80,6 +80,8 @@ def test_the_tree_folds_searches_sorts_and_takes_keys(explore, plan):
     for key in ("ArrowDown", "ArrowDown", "Enter"):
         root.page.keyboard.press(key)
     expect(root.locator(".pk-name")).to_have_text("model.layers.1.self_attn.q_proj.weight")
+    root.page.keyboard.press("ArrowLeft")
+    expect(row).to_be_focused()
 
     root.get_by_label("Search tensors").fill("layers.17. MLP")
     assert names_in_tree(root) == [
@@ -137,7 +139,9 @@ def test_odd_tensors_are_recognisable(explore):
         open_tensor(root, name)
         assert mark in root.locator(".pk-marks").text_content()
         assert (labels_of(root, "Shards"), clashing_labels(root)) == (labels, [])
+    expect(root.locator(".pk-summary")).to_contain_text("the 4 in view, of 8 shards")
     root.get_by_label("dim 0", exact=True).fill("3")
+    assert root.locator(".pk-place").all_text_contents() == ["3", "0"]
     assert labels_of(root, "Shards") == ["rank 4", "rank 5", "rank 6", "rank 7"]
     root.get_by_label("Down", exact=True).select_option("0")
     assert labels_of(root, "Shards") == ["rank 0", "rank 1", "rank 4", "rank 5"]
@@ -199,6 +203,16 @@ def test_labels_never_overlap_and_a_click_zooms_to_its_shard(explore, saved, tar
     open_tab(root, "Cost")
     root.get_by_role("group", name="Traffic").wait_for()
     assert clashing_labels(root) == []
+
+
+def test_a_narrow_page_cuts_no_drawing_off(explore, plan):
+    root = explore(plan, viewport={"width": 440, "height": 1000})
+    frame = root.bounding_box()
+    for tab, drawings in [("Tensor", 6), ("Cost", 2)]:
+        open_tab(root, tab)
+        boxes = [drawing.bounding_box() for drawing in root.locator(".pk-pane svg").all()]
+        assert [box["x"] + box["width"] <= frame["x"] + frame["width"] for box in boxes] == [True] * drawings
+        assert clashing_labels(root) == []
 
 
 def test_zooming_and_panning(explore):

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 import parakit as pk
 from parakit.cluster.record import CollectiveEvent, CollectiveRecord
+from parakit.views.figures.picture import bundle
 from parakit.views.palette import INK, RANK_COLOURS, rank_colour
 from tests.views.examples import HOSTILE_NAMES, LLAMA3_8B, misfit, oddities, resharding
 
@@ -27,7 +28,7 @@ def texts_of(figure):
 
 def colour_at(figure, label):
     """The colour of the pixel just left of a label."""
-    figure.bundle()
+    bundle(figure)
     (text,) = (text for text in figure.axes[0].texts if text.get_text() == label)
     extent, pixels = text.get_window_extent(), np.asarray(figure.canvas.buffer_rgba())
     return to_hex(pixels[len(pixels) - int(extent.y0 + 5), int(extent.x0) - 4] / 255).upper()
@@ -35,7 +36,7 @@ def colour_at(figure, label):
 
 def assert_legible(figure):
     with warnings.catch_warnings(action="error"):
-        figure.bundle()
+        bundle(figure)
     extents = [(text.get_text(), text.get_window_extent().padded(-0.75)) for text in figure.axes[0].texts]
     assert [
         (a, b) for (a, one), (b, other) in itertools.combinations(extents, 2) if one.overlaps(other)
@@ -53,6 +54,33 @@ def test_a_layout_is_drawn_in_its_ranks_colours():
         "rank 3",
     ]
     assert colour_at(figure, "rank 2") == rank_colour(2)
+
+
+def test_the_figure_promises_nothing_beyond_matplotlibs():
+    extra = set(dir(pk.show(SQUARE))) - set(dir(Figure()))
+    assert [name for name in extra if not name.startswith("_")] == []
+
+
+@pytest.mark.parametrize(
+    ("saved", "target", "rank"),
+    [({"dp": 2, "tp": 2}, {"dp": 3}, 1), ({"dp": 8, "tp": 8}, {"dp": 12, "tp": 4}, 17)],
+)
+def test_every_read_of_a_lit_rank_is_labelled(saved, target, rank):
+    plan = resharding(pk.Mesh(saved), pk.Mesh(target), LLAMA3_8B)
+    name = "model.layers.0.mlp.down_proj.weight"
+    figure = pk.show(plan, tensor=name, rank=rank)
+    assert_legible(figure)
+    writers, texts = plan.source.chunks(name).ranks, [text.replace(" → ", "→") for text in texts_of(figure)]
+    reads = [read for read in plan.reads(rank) if read.name == name]
+    assert len(reads) == 4
+    for read in reads:
+        assert f"{writers[read.chunk]}→{rank}" in texts
+
+
+def test_a_chunk_that_is_partly_lit_is_labelled_on_each_side_of_the_edge():
+    texts = texts_of(pk.show(pk.plan_load({"w": rows(2)}, {"w": rows(3)}), rank=1))
+    first = texts.index("rank 0")
+    assert texts[first : first + 8] == ["rank 0", "20", "rank 0", "60", "rank 1", "20", "rank 1", "60"]
 
 
 def test_the_text_form_of_a_load_holds_its_facts():
@@ -85,12 +113,13 @@ def test_a_plane_of_an_nd_tensor_can_be_chosen():
     figure = pk.show(spec, dims=(0, 3), index={1: 9})
     assert {"showing [:, 9, 0, :]", "rank 2", "rank 3", "rank 6", "rank 7"} <= set(texts_of(figure))
     assert "showing [2, :, 0, :]" in texts_of(pk.show(spec, rank=5))
+    assert "showing [2, :, 1, :]" in texts_of(pk.show(spec, rank=5, index={2: 1}))
 
 
 @pytest.mark.parametrize(
     ("subject", "options", "message"),
     [
-        (42, {}, "Cannot draw a int"),
+        (42, {}, "Cannot draw a value of type int"),
         ({}, {}, "has no tensors"),
         (SQUARE, {"tensor": "w"}, "tensor= does not apply to a Mesh"),
         (pk.Layout(SQUARE), {"plan": (4, 4)}, "its shape as shape="),

@@ -1,4 +1,4 @@
-"""Bytes by rank, traffic between ranks, and bytes by name."""
+"""Bytes by rank, and traffic between ranks."""
 
 from __future__ import annotations
 
@@ -43,7 +43,9 @@ def draw_key(
     return y
 
 
-def draw_rank_bars(sheet: Sheet, area: Area, series: Mapping[str, Ints], *, stacked: bool = False) -> None:
+def draw_rank_bars(
+    sheet: Sheet, area: Area, series: Mapping[str, Ints], note: str, *, stacked: bool = False
+) -> None:
     """A bar for each rank and series. Where ranks are many, a bar stands for the busiest of several."""
     values = np.stack(list(series.values()))
     count, world_size = values.shape
@@ -53,19 +55,13 @@ def draw_rank_bars(sheet: Sheet, area: Area, series: Mapping[str, Ints], *, stac
     values = values[:, [first + totals[first : first + per_bar].argmax() for first in firsts]]
     tops = values.cumsum(axis=0) if stacked else values
     title = "Bytes by rank" if count > 1 else f"Bytes {next(iter(series))} by rank"
-    sheet.heading(
-        area.left, area.top + 5, title, f"the busiest of every {per_bar}" * (per_bar > 1), area.width
-    )
+    sheet.heading(area.left, area.top + 5, title, note, area.width)
     alphas = np.linspace(1, _PALE, count)[:: 1 if stacked else -1]
     if count > 1:
-        draw_key(
-            sheet,
-            area.left,
-            area.top + 19,
-            dict(zip(series, to_rgba_array([MUTED] * count, alphas), strict=True)),
-        )
+        key = to_rgba_array([MUTED if per_bar == 1 else HEAT[1]] * count, alphas)
+        draw_key(sheet, area.left, area.top + 19, dict(zip(series, key, strict=True)))
     head = 40 if count > 1 else 26
-    plot = Area(area.left + 36, area.top + head, area.width - 36, area.height - head - 14)
+    plot = Area(area.left + 36, area.top + head, area.width - 36, area.height - head - 24)
     scale = plot.height / max(tops.max(), 2)
     for step in round_steps(max(tops.max(), 2)):
         y = plot.bottom - step * scale
@@ -86,12 +82,14 @@ def draw_rank_bars(sheet: Sheet, area: Area, series: Mapping[str, Ints], *, stac
         if (place == count - 1 or not stacked) and max(text_width(text, 6) for text in texts) < room - 1:
             for left, top, text in zip(lefts, bars[1], texts, strict=True):
                 sheet.text(left + width / 2, top - 5, text, size=6, align="center")
-    _rank_ticks(sheet, centres.tolist(), firsts.tolist(), plot.bottom + 8, "rank " * (slot > 40))
+    title = "rank" if per_bar == 1 else f"rank (each bar is the busiest of {per_bar:,})"
+    _rank_axis(sheet, plot, firsts.tolist(), title)
 
 
 def draw_traffic(sheet: Sheet, area: Area, matrix: Ints, bins: Sequence[range]) -> None:
     """Bytes from each saving rank, down, to each loading rank, across."""
-    sheet.heading(area.left, area.top + 5, "Traffic", f"darkest: {format_bytes(matrix.max())}", area.width)
+    note = f"bytes needed, up to {format_bytes(matrix.max())}"
+    sheet.heading(area.left, area.top + 5, "Traffic", note, area.width)
     gutter = text_width(str(bins[0][-1]), _SIZE) + 16
     plot = Area(area.left + gutter, area.top + 18, area.width - gutter, area.height - 42)
     height, width = plot.height / matrix.shape[0], plot.width / matrix.shape[1]
@@ -104,10 +102,11 @@ def draw_traffic(sheet: Sheet, area: Area, matrix: Ints, bins: Sequence[range]) 
     sheet.rectangles([plot], PAPER, edge=RULE, linewidths=0.6)
     heat = LinearSegmentedColormap.from_list("heat", HEAT)(shares)
     sheet.rectangles(cells, heat, edge=PAPER, linewidths=min(min(width, height) / 14, 1))
-    if height > 9 and width > text_width("99.9 MB", _SIZE) + 2:
+    size = min(_SIZE, (width - 5) / text_width("99.9 MB", 1))
+    if height > 9 and size >= 5:
         for cell, value, share in zip(cells, matrix[rows, columns], shares, strict=True):
             colour = PAPER if share > 0.55 else INK
-            sheet.text(*cell.centre, format_bytes(value), size=_SIZE, colour=colour, align="center")
+            sheet.text(*cell.centre, format_bytes(value), size=size, colour=colour, align="center")
     for row in range(0, len(bins[0]), _stride(height, _SIZE + 3)):
         sheet.text(
             plot.left - 4,
@@ -117,10 +116,7 @@ def draw_traffic(sheet: Sheet, area: Area, matrix: Ints, bins: Sequence[range]) 
             colour=MUTED,
             align="right",
         )
-    _rank_ticks(
-        sheet, [plot.left + (c + 0.5) * width for c in range(len(bins[1]))], bins[1], plot.bottom + 8, ""
-    )
-    sheet.text(plot.centre[0], plot.bottom + 20, "loading rank", size=7, colour=MUTED, align="center")
+    _rank_axis(sheet, plot, bins[1], "loading rank")
     sheet.text(
         area.left + 3, plot.centre[1], "saving rank", size=7, colour=MUTED, align="center", upright=True
     )
@@ -131,8 +127,9 @@ def _stride(pitch: float, extent: float) -> int:
     return 1 << (math.ceil(extent / pitch) - 1).bit_length()
 
 
-def _rank_ticks(sheet: Sheet, centres: Sequence[float], ranks: Sequence[int], y: float, prefix: str) -> None:
-    pitch = centres[1] - centres[0] if len(centres) > 1 else math.inf
-    stride = _stride(min(pitch, 1000), text_width(f"{prefix}{ranks[-1]}", _SIZE) + 5)
-    for centre, rank in zip(centres[::stride], ranks[::stride], strict=True):
-        sheet.text(centre, y, f"{prefix}{rank}", size=_SIZE, colour=MUTED, align="center")
+def _rank_axis(sheet: Sheet, plot: Area, ranks: Sequence[int], title: str) -> None:
+    pitch = plot.width / len(ranks)
+    for place in range(0, len(ranks), _stride(pitch, text_width(str(ranks[-1]), _SIZE) + 5)):
+        x = plot.left + (place + 0.5) * pitch
+        sheet.text(x, plot.bottom + 8, str(ranks[place]), size=_SIZE, colour=MUTED, align="center")
+    sheet.text(plot.centre[0], plot.bottom + 20, title, size=7, colour=MUTED, align="center")

@@ -9,7 +9,8 @@ from parakit.planning.dry_run import DryRun
 from parakit.views import text
 from parakit.views.figures.charts import draw_key, draw_rank_bars, shades
 from parakit.views.figures.pages import GAP, WIDTH, draw_title
-from parakit.views.figures.sheet import MARGIN, Area, Picture, Sheet, text_width
+from parakit.views.figures.picture import Picture
+from parakit.views.figures.sheet import MARGIN, Area, Sheet, text_width
 from parakit.views.palette import HEAT, MUTED
 from parakit.views.scene import name_mesh
 
@@ -23,19 +24,19 @@ def dry_run_page(run: DryRun) -> Picture:
     facts.append((format_bytes(sum(run.bytes_per_axis().values())), "of collectives a step"))
     y = draw_title(sheet, "Dry run", f"{name_mesh(run.mesh)}, with {run.optimizer}", facts)
     if held:
-        draw_rank_bars(sheet, Area(MARGIN, y, room, 150), held, stacked=True)
+        draw_rank_bars(sheet, Area(MARGIN, y, room, 150), held, "", stacked=True)
         y += 164
 
     modules = run.to_frame(by="module").sort_values("total", ascending=False, kind="stable")[list(held)]
     rows = [(name or "(the root)", sizes) for name, *sizes in modules.itertuples()]
     left = Area(MARGIN, y, room * 0.58, 0)
     sheet.heading(left.left, y + 5, "Bytes by module", "on the fullest rank", left.width)
-    colours = shades([HEAT[-1]] * len(held))
+    colours = shades([HEAT[1]] * len(held))
     draw_key(sheet, left.left, y + 19, dict(zip(held, colours, strict=True)))
     bottom = _draw_rows(sheet, left._replace(top=y + 28), rows, colours)
 
     right = Area(left.right + GAP, y, room - left.width - GAP, 0)
-    sheet.heading(right.left, y + 5, "Collectives by axis", "a rank, a step", right.width)
+    sheet.heading(right.left, y + 5, "Collectives by axis", "for one rank and step", right.width)
     sent: dict[str, int] = {}
     for row in run.traffic:
         label = f"{row.axis}: {row.operation}"

@@ -12,26 +12,28 @@ from parakit.geometry.text import format_count
 from parakit.views import text
 from parakit.views.figures.charts import draw_rank_bars, draw_traffic
 from parakit.views.figures.mesh_panel import draw_mesh
+from parakit.views.figures.picture import Picture
 from parakit.views.figures.plane import Plane
-from parakit.views.figures.sheet import MARGIN, Area, Picture, Sheet
+from parakit.views.figures.sheet import MARGIN, Area, Sheet
 from parakit.views.figures.tensor_panel import draw_overlaps, draw_side, gutter_for
 from parakit.views.mesh_grid import mesh_grid
 from parakit.views.palette import ALERT, MUTED
-from parakit.views.scene import Scene, Side, name_mesh
+from parakit.views.scene import Role, Scene, Side, name_mesh
 from parakit.views.survey import LoadSurvey, Survey
 
 WIDTH, GAP = 620, 22
-_PANEL_HEIGHT, _CHART_HEIGHT = 176, 140
-_MOST_PROBLEMS = 6
+_PANEL_HEIGHT, _CHART_HEIGHT = 176, 146
+_MOST_PROBLEMS, _MOST_PIECES_LABELLED = 6, 48
 
 
 @dataclass(frozen=True)
 class Focus:
-    """What the caller chose to look at."""
+    """What the caller chose to look at. `rank` is one of the side with this `role`, or of the last."""
 
     dims: Sequence[int] | None = None
     index: Mapping[int, int] | None = None
     rank: int | None = None
+    role: Role | None = None
 
 
 def mesh_page(mesh: Mesh) -> Picture:
@@ -53,18 +55,21 @@ def tensor_page(scene: Scene, facts: str, focus: Focus) -> Picture:
     )
 
 
-def survey_page(survey: Survey, name: str, focus: Focus, *, costs: bool = True) -> Picture:
+def survey_page(survey: Survey, name: str, focus: Focus, *, still: str | None = None) -> Picture:
+    """One tensor, and the costs of all. A picture that stands in for a widget ends with `still` instead."""
     sheet, scene, room = Sheet(WIDTH), survey.scene(name), WIDTH - 2 * MARGIN
     y = draw_title(sheet, survey.title, " → ".join(survey.meshes), survey.facts)
     if survey.problems:
         y = _draw_problems(sheet, y, survey)
-    sheet.heading(MARGIN, y + 6, name, text.tensor_facts(scene), room)
+    share = 0.62 if survey.kind == "model" and still is None else 1
+    sheet.heading(MARGIN, y + 6, name, text.tensor_facts(scene), room * share)
     area = Area(MARGIN, y + 22, room, _PANEL_HEIGHT)
     overlaps = isinstance(survey, LoadSurvey) and scene.transfer is not None and scene.spec.numel > 0
-    has_costs = costs and any(series.any() for series in survey.bytes_by_rank.values())
+    has_costs = still is None and any(series.any() for series in survey.bytes_by_rank.values())
     if survey.kind == "model":
-        bottom = _draw_alone(sheet, area._replace(width=room * 0.62), scene, focus)
-        area = Area(MARGIN + room * 0.62 + GAP, area.top, room * 0.38 - GAP, _PANEL_HEIGHT + 18)
+        bottom = _draw_alone(sheet, area._replace(width=room * share), scene, focus)
+        area = Area(MARGIN + room * share + GAP, y + 1, room * (1 - share) - GAP, _PANEL_HEIGHT + 39)
+        sheet.lines([(area.left - GAP / 2, y, area.left - GAP / 2, area.bottom)] * has_costs)
     else:
         alone = len(scene.sides) == 1
         bottom = (
@@ -78,8 +83,11 @@ def survey_page(survey: Survey, name: str, focus: Focus, *, costs: bool = True) 
         if isinstance(survey, LoadSurvey):
             draw_traffic(sheet, area._replace(left=area.right - 200, width=200), *survey.traffic(32))
             area = area._replace(width=room - 200 - GAP)
-        draw_rank_bars(sheet, area, survey.bytes_by_rank)
+        draw_rank_bars(sheet, area, survey.bytes_by_rank, "all tensors" * (len(survey.specs) > 1))
         bottom = max(bottom, area.bottom)
+    if still is not None:
+        bottom += 16
+        sheet.text(MARGIN, bottom - 2, still, size=7, colour=MUTED)
     lines = [*text.survey_lines(survey), f"{name}: {text.tensor_facts(scene)}"]
     return sheet.finish(bottom, text.join([*lines, *text.scene_lines(scene, with_pieces=overlaps)]))
 
@@ -108,7 +116,7 @@ def _draw_alone(sheet: Sheet, area: Area, scene: Scene, focus: Focus) -> float:
     """The only side of a scene, beside its mesh. Returns the bottom."""
     (side,) = scene.sides
     column = area._replace(width=area.width * 0.46 - GAP / 2, height=area.height - 20)
-    mesh_bottom = _draw_marks(sheet, column, _draw_side_mesh(sheet, column, side), side)
+    mesh_bottom = _draw_marks(sheet, column, _draw_side_mesh(sheet, column, scene, side, focus), side)
     panel = Area(column.right + GAP / 2, area.top + 4, area.width - column.width - GAP / 2, area.height)
     return max(mesh_bottom, _draw_panel(sheet, panel, scene, side, focus)[1])
 
@@ -119,7 +127,7 @@ def _draw_pair(sheet: Sheet, area: Area, scene: Scene, focus: Focus, overlaps: b
     share = (area.width - GAP * (count - 1)) / count
     columns = [Area(area.left + place * (share + GAP), area.top, share, 110) for place in range(count)]
     placed = list(zip(scene.sides, (columns[0], columns[-1]), strict=True))
-    top = bottom = max(_draw_side_mesh(sheet, column, side) for side, column in placed) + 12
+    top = bottom = max(_draw_side_mesh(sheet, column, scene, side, focus) for side, column in placed) + 12
     for side, column in placed:
         plane, below = _draw_panel(sheet, column._replace(top=top, height=area.height), scene, side, focus)
         bottom = max(bottom, _draw_marks(sheet, column, below - 2, side))
@@ -131,18 +139,20 @@ def _draw_pair(sheet: Sheet, area: Area, scene: Scene, focus: Focus, overlaps: b
         ):
             sheet.text(middle.left, area.top + 21 + line * 11, words, size=7, colour=MUTED)
         frame = _frame(plane, middle._replace(top=top, height=area.height))
-        draw_overlaps(sheet, frame, scene, plane, _lit_boxes(scene, focus.rank))
+        draw_overlaps(sheet, frame, scene, plane, _lit_boxes(scene, focus))
     return bottom
 
 
-def _draw_side_mesh(sheet: Sheet, area: Area, side: Side) -> float:
+def _draw_side_mesh(sheet: Sheet, area: Area, scene: Scene, side: Side, focus: Focus) -> float:
     sheet.heading(area.left, area.top + 5, side.title, text.side_facts(side), area.width, size=8.5)
     below = area._replace(top=area.top + 14, height=area.height - 14)
-    return draw_mesh(sheet, below, side.spec.layout.mesh, idle=side.idle_ranks.tolist())
+    ringed = focus.rank if side is _focused_side(scene, focus) else None
+    return draw_mesh(sheet, below, side.spec.layout.mesh, idle=side.idle_ranks.tolist(), ringed=ringed)
 
 
 def _draw_panel(sheet: Sheet, area: Area, scene: Scene, side: Side, focus: Focus) -> tuple[Plane, float]:
-    lit = _lit_boxes(scene, focus.rank) if side.spec.shape == scene.spec.shape else None
+    focused = _focused_side(scene, focus)
+    lit = _lit_boxes(scene, focus) if focused and focused.spec.shape == side.spec.shape else None
     plane = _plane(scene, side, focus, lit)
     frame = _frame(plane, area)
     draw_side(sheet, frame, side, plane, lit)
@@ -166,24 +176,36 @@ def _draw_marks(sheet: Sheet, column: Area, y: float, side: Side) -> float:
     return y + 4
 
 
-def _lit_boxes(scene: Scene, rank: int | None) -> BoxArray | None:
-    if rank is None:
+def _focused_side(scene: Scene, focus: Focus) -> Side | None:
+    if focus.rank is None:
         return None
-    side = scene.sides[-1]
-    if rank not in side.spec.layout.mesh:
-        raise ShardingError(f"Rank {rank!r} is not in {side.spec.layout.mesh}, where {scene.name!r} lies.")
-    return side.shards.boxes.take(side.shards.held_by(rank))
+    side = scene.side(focus.role) or scene.sides[-1]
+    if focus.rank not in (mesh := side.spec.layout.mesh):
+        raise ShardingError(f"Rank {focus.rank!r} is not in {mesh}, where {scene.name!r} lies.")
+    return side
+
+
+def _lit_boxes(scene: Scene, focus: Focus) -> BoxArray | None:
+    side = _focused_side(scene, focus)
+    if side is None or focus.rank is None:
+        return None
+    return side.shards.boxes.take(side.shards.held_by(focus.rank))
 
 
 def _plane(scene: Scene, side: Side, focus: Focus, lit: BoxArray | None) -> Plane:
     shape = side.spec.shape
     focus = focus if shape == scene.spec.shape else Focus()
     dims = scene.telling_dims(shape) if focus.dims is None else focus.dims
-    around = lit[0] if lit is not None and len(lit) and focus.rank is not None else None
+    around = lit[0] if lit is not None and len(lit) else None
     plane = Plane.through(shape, dims, focus.index or {})
-    if around is not None and focus.index is None:
-        plane = Plane.through(shape, dims, {d: at for d, at in enumerate(around.offsets) if d not in dims})
+    if around is not None:
+        index = {dim: at for dim, at in enumerate(around.offsets) if dim not in dims}
+        plane = Plane.through(shape, dims, {**index, **(focus.index or {})})
     alike = [other.shards.boxes for other in scene.sides if other.spec.shape == shape]
-    if not all(shape) or plane.narrowed(alike, (16, 8), around).is_whole:
+    if not all(shape):
         return plane
-    return plane.narrowed(alike, (16, 6), around)
+    shown = (
+        plane if plane.narrowed(alike, (16, 8), around).is_whole else plane.narrowed(alike, (12, 6), around)
+    )
+    pieces = 0 if around is None or scene.transfer is None else len(shown.visible(scene.transfer.pieces))
+    return plane.narrowed(alike, (8, 6), around) if pieces > _MOST_PIECES_LABELLED else shown

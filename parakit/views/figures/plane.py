@@ -14,6 +14,9 @@ from parakit.geometry.box_array import BoxArray
 from parakit.geometry.mesh import Ints
 from parakit.views.figures.sheet import Area
 
+# A panel narrower than this needs all of its width for labels.
+_NARROW = 180
+
 
 @dataclass(frozen=True)
 class Plane:
@@ -75,7 +78,7 @@ class Plane:
         if len(self.dims) < 2:
             return area._replace(width=min(area.width, 96), height=area.height if self.dims else 64)
         rows, columns = (max(self.shape[dim], 1) for dim in self.dims)
-        if not self.is_whole:
+        if not self.is_whole or area.width < _NARROW:
             return area
         ratio = float(np.clip(columns / rows * area.height / area.width, 0.72, 1 / 0.8))
         return area._replace(width=area.width * min(ratio, 1), height=area.height / max(ratio, 1))

@@ -1,10 +1,7 @@
-"""A figure that is drawn on in points, from its top left corner, and that shows itself once."""
+"""A figure that is drawn on in points, from its top left corner."""
 
 from __future__ import annotations
 
-import base64
-import io
-import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,19 +9,17 @@ from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection, PolyCollection
-from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, get_font
 from matplotlib.text import Text
 from numpy.typing import ArrayLike
-from PIL import Image
 
+from parakit.views.figures.picture import Picture
 from parakit.views.palette import INK, MUTED, PAPER, RULE
 from parakit.views.text import printable
 
 MARGIN = 14
-_DPI, _SCREEN_DPI = 144, 96
+_DPI = 144
 # Hinting rounds each letter to whole pixels, which can make a line this much wider.
 _SLACK = 1.04
 # Past this many shapes, a PDF or SVG gets them as an image.
@@ -50,49 +45,6 @@ class Area(NamedTuple):
         return self.left + self.width / 2, self.top + self.height / 2
 
 
-class Picture(Figure):
-    """A Figure that pyplot does not know of. Its `str` holds its facts as text."""
-
-    facts = ""
-    _just_shown = False
-
-    def bundle(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The data and the metadata of a notebook's output."""
-        canvas, png = FigureCanvasAgg(self), io.BytesIO()
-        canvas.draw()
-        # Flat colours suit a palette, which makes a stored picture about a third of the size.
-        image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-        image.quantize(method=Image.Quantize.FASTOCTREE).save(png, "png")
-        size = {"width": round(self.get_figwidth() * _SCREEN_DPI)}
-        data = {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": self.facts}
-        return data, {"image/png": size}
-
-    def show_in_notebook(self) -> None:
-        """Displays it now, and not again when it turns out to be the value of this cell."""
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if shell is None:
-            return
-
-        def forget() -> None:
-            self._just_shown = False
-            shell.events.unregister("post_execute", forget)
-
-        self._ipython_display_()
-        self._just_shown = True
-        shell.events.register("post_execute", forget)
-
-    def _ipython_display_(self) -> None:
-        from IPython.display import publish_display_data
-
-        if not self._just_shown:
-            publish_display_data(*self.bundle())
-
-    def __repr__(self) -> str:
-        return self.facts
-
-    __str__ = __repr__
-
-
 class Sheet:
     """Drawing by hand keeps labels apart by construction, and leaves the user's rcParams no say."""
 
@@ -108,7 +60,7 @@ class Sheet:
         height = bottom + MARGIN
         self.figure.set_size_inches(self.width / 72, height / 72)
         self._axes.set(xlim=(0, self.width), ylim=(height, 0))
-        self.figure.facts = facts
+        self.figure._facts = facts
         return self.figure
 
     def text(

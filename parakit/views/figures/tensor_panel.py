@@ -13,12 +13,12 @@ from parakit.geometry.mesh import Ints
 from parakit.geometry.text import format_bytes
 from parakit.views.figures.plane import Plane
 from parakit.views.figures.sheet import Area, Sheet, spaced, text_width
-from parakit.views.palette import MUTED, PANEL, PAPER, RULE, rank_colour
+from parakit.views.palette import INK, MUTED, PANEL, PAPER, RULE, rank_colour
 from parakit.views.scene import Scene, Side, name_ranks, name_shape
 
 _TICK_SIZE = 6.5
 _MOST_CARDS = 4
-_MOST_GRID_LINES = 32
+_FINEST_GRID = 8
 
 
 def gutter_for(plane: Plane) -> float:
@@ -27,7 +27,7 @@ def gutter_for(plane: Plane) -> float:
 
 
 def draw_side(sheet: Sheet, area: Area, side: Side, plane: Plane, lit: BoxArray | None) -> None:
-    """Draws the boxes in their ranks' colours. With `lit`, all but those parts are faded."""
+    """Draws the boxes in their ranks' colours. With `lit`, those parts are ringed and the rest faded."""
     if not side.spec.numel:
         sheet.rectangles([area], PAPER, edge=MUTED, linewidths=0.8, linestyles="--")
         sheet.text(*area.centre, "no elements", colour=MUTED, align="center")
@@ -53,7 +53,10 @@ def draw_side(sheet: Sheet, area: Area, side: Side, plane: Plane, lit: BoxArray 
         _light_up(sheet, area, plane, lit)
     for index, front in zip(shown.tolist(), fronts, strict=True):
         names = _names(shards.holders(index), "Σ " * side.is_partial)
-        _label(sheet, front, names, name_shape(shards.boxes[index].sizes))
+        for place, sizes in _labelled_parts(
+            shards.boxes.take(slice(index, index + 1)), front, lit, plane, area
+        ):
+            _label(sheet, place, names, name_shape(sizes))
     _ticks(sheet, area, plane, shards.boxes.take(shown))
 
 
@@ -80,6 +83,32 @@ def draw_overlaps(sheet: Sheet, area: Area, scene: Scene, plane: Plane, lit: Box
     _ticks(sheet, area, plane, transfer.pieces.take(shown))
 
 
+def _labelled_parts(
+    box: BoxArray, front: Area, lit: BoxArray | None, plane: Plane, area: Area
+) -> list[tuple[Area, Sequence[int]]]:
+    """The places of one box's labels, and the sizes to write there. No label lies across a lit edge."""
+    whole = box[0].sizes
+    if lit is None:
+        return [(front, whole)]
+    starts, ends = np.maximum(lit.offsets, box.offsets), np.minimum(lit.ends, box.ends)
+    met = (ends > starts).all(axis=1)
+    parts = BoxArray(starts[met], (ends - starts)[met])
+    parts = parts.take(plane.visible(parts))
+    if not len(parts) or parts[0].sizes == whole:
+        return [(front, whole)]
+    places = [Area(*place) for place in plane.place(parts, area)]
+    left, top = min(place.left for place in places), min(place.top for place in places)
+    right, bottom = max(place.right for place in places), max(place.bottom for place in places)
+    beside = [
+        front._replace(height=top - front.top),
+        front._replace(top=bottom, height=front.bottom - bottom),
+        front._replace(width=left - front.left),
+        front._replace(left=right, width=front.right - right),
+    ]
+    rest = max(beside, key=lambda place: place.width * place.height)
+    return [*((place, parts[at].sizes) for at, place in enumerate(places)), (rest, whole)]
+
+
 def _names(ranks: Ints, prefix: str) -> list[str]:
     """Ways to name the ranks, from the longest."""
     listed = name_ranks(ranks)
@@ -95,7 +124,7 @@ def _names(ranks: Ints, prefix: str) -> list[str]:
 
 def _label(sheet: Sheet, area: Area, names: Sequence[str], note: str) -> None:
     (x, y), room = area.centre, area.width - 3
-    choices = ((name, size) for size in (8, 6.5, 5.5) for name in names if size + 0.5 <= area.height)
+    choices = ((name, size) for size in (8, 6.5, 5.5) for name in names if size + 2 <= area.height)
     for name, size in choices:
         if text_width(name, size, True) <= room:
             two_lines = area.height >= 25 and text_width(note, 6.5) <= room
@@ -117,11 +146,12 @@ def _light_up(sheet: Sheet, area: Area, plane: Plane, lit: BoxArray) -> None:
     corners, ends = places[:, :2], places[:, :2] + places[:, 2:]
     dark = [cell for cell in cells if not ((corners < cell.centre) & (ends > cell.centre)).all(axis=1).any()]
     sheet.rectangles(dark, to_rgba_array(PAPER, 0.68))
+    sheet.rectangles(places, "none", edge=INK, linewidths=1)
 
 
 def _element_grid(sheet: Sheet, area: Area, plane: Plane) -> None:
     counts = [plane.window.sizes[dim] for dim in plane.dims] + [1, 1]
-    if max(counts) <= _MOST_GRID_LINES:
+    if min(area.height / counts[0], area.width / counts[1]) >= _FINEST_GRID:
         ys = np.linspace(area.top, area.bottom, counts[0] + 1)[1:-1]
         xs = np.linspace(area.left, area.right, counts[1] + 1)[1:-1]
         ends = [(area.left, y, area.right, y) for y in ys] + [(x, area.top, x, area.bottom) for x in xs]

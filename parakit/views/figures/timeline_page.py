@@ -11,7 +11,8 @@ from parakit.geometry.text import format_bytes, format_count
 from parakit.views import text
 from parakit.views.figures.charts import draw_key, round_steps
 from parakit.views.figures.pages import WIDTH, draw_title
-from parakit.views.figures.sheet import MARGIN, Area, Picture, Sheet, text_width
+from parakit.views.figures.picture import Picture
+from parakit.views.figures.sheet import MARGIN, Area, Sheet, text_width
 from parakit.views.palette import ALERT, MUTED, OPERATION_COLOURS, PANEL, PAPER, RULE, rank_colour
 
 if TYPE_CHECKING:

@@ -63,7 +63,7 @@ class Answers:
         file_of = [files.setdefault(file, len(files)) for file in self._files(scene.stored_name)]
         everything = scene.transfer is not None and count <= self._most_pieces
         return {
-            "facts": text.tensor_facts(scene).split(", "),
+            "facts": text.tensor_facts(scene, " · "),
             "sides": [_side(scene, side) for side in scene.sides],
             "files": list(files),
             "fileOf": np.array(file_of, dtype=np.int64),

@@ -17,7 +17,8 @@ def test_the_course_is_numbered_and_each_notebook_leads_to_the_next():
     for number, path in enumerate(NOTEBOOKS):
         cells = nbformat.read(path, as_version=4).cells
         assert cells[0].source.startswith(f"# {number}. ")
-        assert "**Goal" in cells[0].source
+        assert "\n**Goal.** " in cells[0].source
+        assert "**Next:** " in cells[-1].source
         assert all(later.name in cells[-1].source for later in NOTEBOOKS[number + 1 :][:1]), path.name
 
 

@@ -17,7 +17,7 @@ from parakit.checkpoint.peers import GroupPeers
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.renaming import Rename, rename_tree
 from parakit.checkpoint.state.demands import Demand, Demands, materialise
-from parakit.checkpoint.state.live import pieces_of
+from parakit.checkpoint.state.live import is_stateful, pieces_of
 from parakit.checkpoint.state.lookup import dotted_prefixes
 from parakit.checkpoint.state.overlaps import check_overlaps
 from parakit.checkpoint.state.restoring import Restoration, unexpected
@@ -71,8 +71,9 @@ def load(
         listing = f"{job.path} does not fit the state ({format_count(len(problems), 'problem')}):\n  "
         listing += "\n  ".join(problems)
         if strict:
+            key = 'If it was saved under a key, pass it so: {"model": model}. ' * is_stateful(state)
             raise CheckpointError(
-                f"{listing}\n{UNCHANGED} rename= changes saved names, and strict=False loads what fits."
+                f"{listing}\n{UNCHANGED} {key}rename= changes saved names, and strict=False loads what fits."
             )
         warnings.warn(f"{listing}\nThese are left as they were, and the rest is loaded.", stacklevel=2)
     peers.share(job.read, consequence=PARTLY_OVERWRITTEN)

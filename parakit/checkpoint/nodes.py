@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from parakit.checkpoint.header import RESERVED_NAME
+from parakit.planning.targets import own_rank
 
 _TENSOR_KINDS = {"qtensor": "quantized", "sparse": "sparse", "nested": "nested", "meta": "meta"}
 
@@ -106,7 +106,7 @@ class Names:
         if rank is not None:
             return self.keep(path, f"@rank{rank}")
         # Ranks name their own tensors without asking each other, so no shared name may end as theirs do.
-        return self.keep(f"{path}~1" if "@rank" in path and _RANK_SUFFIX.search(path) else path)
+        return self.keep(f"{path}~1" if own_rank(path) is not None else path)
 
     def keep(self, stem: str, suffix: str = "") -> str:
         """The name as it is, if a file can hold it and it is still free."""
@@ -120,7 +120,6 @@ class Names:
 
 
 SEQUENCES = (list, tuple, deque)
-_RANK_SUFFIX = re.compile(r"@rank\d+\Z")
 
 
 def join(path: str, key: object) -> str:

@@ -14,6 +14,7 @@ from parakit.cli import reports
 from parakit.cli.output import print_json, print_line
 from parakit.cli.targets import Placement, pair_of
 from parakit.errors import ShardingError
+from parakit.planning.targets import laid_out, without_gaps
 
 NEGATIVE = 1
 """The exit code of a command that worked, and whose answer is no."""
@@ -111,10 +112,10 @@ def plan(
     placement, checkpoint = Placement(mesh, layout, place or ()), pk.open_checkpoint(path)
     placement.fit(list(checkpoint.tensors), checkpoint.follows)
     specs = {
-        name: pk.TensorSpec(spec.shape, spec.dtype, placement(checkpoint.ties.get(name, name), spec))
+        name: laid_out(name, spec, placement(checkpoint.ties.get(name, name), spec))
         for name, spec in checkpoint.tensors.items()
     }
-    load_plan = pk.plan_load(checkpoint, pk.ModelSpecs(specs, ties=checkpoint.ties))
+    load_plan = pk.plan_load(checkpoint, without_gaps(specs, checkpoint.ties))
     if html:
         pk.explore(load_plan).to_html(html)
     if as_json:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +31,10 @@ class Mesh:
     {'tp': 2}
     """
 
-    def __init__(self, axes: Mapping[str, int] | None = None, /, **sizes: int) -> None:
-        if axes is not None and not isinstance(axes, Mapping):
-            raise ShardingError(f"A mesh's axes need names: write Mesh(dp=2, tp=4), not Mesh({axes!r}).")
+    def __init__(self, axes: Mapping[str, int] | None = None, /, *unnamed: Never, **sizes: int) -> None:
+        if unnamed or not isinstance(axes, Mapping | None):
+            given = ", ".join(map(repr, (axes, *unnamed)))
+            raise ShardingError(f"A mesh's axes need names: write Mesh(dp=2, tp=4), not Mesh({given}).")
         sizes = {**(axes or {}), **sizes}
         if not sizes:
             raise ShardingError("A mesh needs at least one axis, as in Mesh(dp=4).")

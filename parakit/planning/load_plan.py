@@ -15,8 +15,9 @@ from parakit.geometry.mesh import Ints
 from parakit.geometry.spec import ModelSpecs
 from parakit.geometry.text import format_bytes, format_count
 from parakit.planning.chunks import Source
-from parakit.planning.matching import Problem, match, resolve_target
+from parakit.planning.matching import Problem, match
 from parakit.planning.save_plan import plan_save
+from parakit.planning.targets import resolve_target
 from parakit.planning.transfer import Transfer
 
 if TYPE_CHECKING:
@@ -227,8 +228,9 @@ def plan_load(
     """Plans a load, for any world size and without processes. `load` runs this same plan.
 
     `source` is an opened checkpoint, a save plan, or the specs that would be saved. `target` is specs by
-    name; or one Layout for every tensor, where those with too few dims are replicated; or a model's specs
-    under its key, `{"model": plan.specs(model)}`, where optimizer state follows its parameter.
+    name; or one Layout for every tensor, where those with too few dims are replicated and a PerRank's stay
+    with their rank; or a model's specs under its key, `{"model": plan.specs(model)}`, where optimizer state
+    follows its parameter.
 
     What does not fit is listed in the plan's `problems`, and `check()` raises it. `cast` allows dtypes
     that lose precision. `keys` limits the saved names that count as unexpected to those under these keys.

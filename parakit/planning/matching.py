@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 from parakit.geometry.dtypes import is_lossless
-from parakit.geometry.layout import Layout
 from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.planning.chunks import Source
+from parakit.planning.targets import is_under, own_rank
 
 # Looking for a similar name takes time in proportion to all names, so only the first problems get a hint.
 _MOST_HINTS = 20
@@ -26,57 +26,13 @@ class Problem(NamedTuple):
         return f"{self.kind}: {self.name!r} {self.detail}"
 
 
-def resolve_target(
-    source: Source, target: Layout | Mapping[str, object]
-) -> tuple[ModelSpecs, list[str] | None]:
-    """The target as flat specs, and the keys that models were placed under (None if there are none)."""
-    if isinstance(target, Layout):
-        laid_out = {name: _laid_out(spec, target) for name, spec in source.tensors.items()}
-        return ModelSpecs(laid_out, ties=source.ties), None
-    specs = ModelSpecs.flatten(target)
-    if all(isinstance(value, TensorSpec) for value in target.values()):
-        return specs, None
-    keys = [str(key) for key in target]
-    for name, parameter in _followers(source, specs, keys):
-        saved, layout = source.tensors[name], specs[parameter].layout
-        if saved.shape != specs[parameter].shape:
-            layout = Layout(layout.mesh)
-        specs[name] = TensorSpec(saved.shape, saved.dtype, layout)
-    return specs, keys
-
-
-def _laid_out(saved: TensorSpec, layout: Layout) -> TensorSpec:
-    fits = len(saved.shape) >= layout.min_ndim
-    return TensorSpec(saved.shape, saved.dtype, layout if fits else Layout(layout.mesh))
-
-
-def _followers(source: Source, specs: ModelSpecs, keys: list[str]) -> list[tuple[str, str]]:
-    """The saved optimizer state of the target's parameters, and the parameter of each."""
-    found = []
-    for name in source.tensors:
-        if name in specs or _is_under(name, keys):
-            continue
-        if source.follows:
-            candidates = [source.follows.get(name, "")]
-        else:
-            # Without a record, go by the usual name: <optimizer>.state.<parameter>.<moment>
-            inner = name.partition(".state.")[2].rpartition(".")[0]
-            candidates = [inner, *(f"{key}.{inner}" for key in keys)]
-        found += [(name, parameter) for parameter in candidates if parameter in specs][:1]
-    return found
-
-
-def _is_under(name: str, keys: Collection[str]) -> bool:
-    return any(name == key or name.startswith(f"{key}.") for key in keys)
-
-
 def match(
     source: Source, target: ModelSpecs, keys: Collection[str] | None, cast: bool
 ) -> tuple[dict[str, str], list[Problem]]:
     """The stored name for each target name that is to be read, and everything that does not fit.
 
     A tied tensor needs only one of its names to have been saved, and is read once for each tensor that
-    its names were stored as. Only saved names under `keys` can be unexpected.
+    its names were stored as. Only saved names under `keys` can be unexpected, and no rank's own.
     """
     saved = source.tensors
     stored: dict[str, str] = {}
@@ -102,7 +58,8 @@ def match(
     problems += [
         Problem("unexpected", name, "is in the checkpoint but not in the target")
         for name in spare
-        if source.ties.get(name, name) not in used and (keys is None or _is_under(name, keys))
+        if source.ties.get(name, name) not in used and (keys is None or is_under(name, keys))
+        if own_rank(name) is None
     ]
     return stored, problems
 

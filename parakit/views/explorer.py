@@ -13,6 +13,7 @@ from IPython import get_ipython
 from parakit.errors import ParakitError, ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
+from parakit.planning.targets import own_rank
 from parakit.views import text
 from parakit.views.subjects import Subject, resolve
 from parakit.views.survey import survey_of
@@ -176,6 +177,8 @@ class Explorer(anywidget.AnyWidget):
             raise ShardingError(f"scope={scope!r} is unknown. Use 'tensor', 'layers' or 'all'.")
         if name not in specs:
             raise ShardingError(f"{name!r} is not in the target, so it has no layout to change.")
+        if own_rank(name) is not None:
+            raise ShardingError(f"{name!r} is a PerRank value, which stays whole on its own rank.")
         layout.check(specs[name].shape)
         return what_if.with_layout(what_if.layers_like(name) if scope == "layers" else [name], layout)
 

@@ -171,3 +171,9 @@ def test_arguments_in_the_wrong_order_are_explained(tmp_path):
         pk.save({"a": 1}, tmp_path)
     with raises("must be a dict or a module, not a Tensor"):
         pk.save(tmp_path, torch.ones(2))
+
+
+def test_a_bare_module_that_was_saved_under_a_key_is_told_so(tmp_path):
+    pk.save(tmp_path / "saved", {"model": torch.nn.Linear(2, 2)})
+    with pytest.raises(pk.CheckpointError, match="saved under a key"):
+        pk.load(tmp_path / "saved", torch.nn.Linear(2, 2))

@@ -35,6 +35,7 @@ def test_a_repr_is_the_code_that_makes_the_mesh(mesh):
     [
         (lambda: pk.Mesh(), "at least one axis"),
         (lambda: pk.Mesh((2, 2)), "need names"),
+        (lambda: pk.Mesh(2, 2), r"need names.*not Mesh\(2, 2\)"),
         (lambda: pk.Mesh(dp=0), "at least 1, not 0"),
         (lambda: pk.Mesh(dp=2.0), "not 2.0"),
         (lambda: pk.Mesh(dp=True), "not True"),

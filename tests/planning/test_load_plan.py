@@ -156,3 +156,9 @@ def test_planning_imports_no_torch():
         "sys.exit(bool({'torch', 'pandas', 'matplotlib'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+def test_a_mesh_as_the_target_gets_the_layout_to_use():
+    saved = {"w": pk.TensorSpec((4,), "float32", pk.Layout(pk.Mesh(dp=2)))}
+    with pytest.raises(pk.ShardingError, match=r"pk.Layout\(pk.Mesh\(dp=3\), 'dp'\)"):
+        pk.plan_load(saved, pk.Mesh(dp=3))

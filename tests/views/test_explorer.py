@@ -91,7 +91,7 @@ def test_the_code_holds_any_names_meshes_and_layouts():
         (lambda it: it.set_mesh(""), "Write a mesh like this"),
         (lambda it: it.set_mesh("dp=2, dp=2"), "comes twice"),
         (lambda it: it.set_mesh("dp=-1"), "at least 1"),
-        (lambda it: it.set_mesh("dp=99999999999"), "takes up to 131,072"),
+        (lambda it: it.set_mesh("dp=99999999999"), "may have 131,072"),
         (lambda it: it.set_mesh(4), "Expected a Mesh"),
         (lambda it: it.set_layout(UP, "(dp, tp"), "Cannot read the layout"),
         (lambda it: it.set_layout(UP, "dp, dp"), "splits two dims"),
@@ -177,3 +177,27 @@ def test_layers_fold_only_with_their_like():
         "layers.[3–4].w",
         "layers.0.experts.[0, 2]",
     ]
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_a_ranks_own_tensors_are_planned_as_a_load_reads_them(run_ranks, tmp_path, ranks):
+    def save():
+        import torch
+
+        pk.save(tmp_path / "saved", {"w": torch.ones(10), "rng": pk.PerRank(torch.ones(6))})
+
+    run_ranks(3, save)
+    checkpoint, mesh = pk.open_checkpoint(tmp_path / "saved"), pk.Mesh(dp=ranks)
+    plans = [pk.plan_load(checkpoint, pk.Layout(mesh, "dp"))]
+    for subject in (checkpoint, pk.plan_load(checkpoint, pk.Layout(pk.Mesh(dp=3), "dp"))):
+        explorer = pk.explore(subject)
+        explorer.set_mesh(mesh)
+        plans += [explorer.plan, pk.plan_load(checkpoint, target_of(explorer))]
+    for plan in plans:
+        assert plan.problems == []
+        own = [[(r.name, r.sizes) for r in plan.reads(rank) if r.name != "w"] for rank in range(ranks)]
+        assert own == [[(f"rng@rank{rank}", (6,))] if rank < 3 else [] for rank in range(ranks)]
+    pk.convert(checkpoint, tmp_path / "moved", layout=pk.Layout(mesh, "dp"))
+    assert pk.diff(checkpoint, tmp_path / "moved").same
+    with pytest.raises(pk.ShardingError, match="stays whole on its own rank"):
+        explorer.set_layout("rng@rank0", "dp")

@@ -10,7 +10,7 @@ from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.planning.chunks import Source
-from parakit.planning.matching import resolve_target
+from parakit.planning.targets import resolve_target
 from parakit.views.folding import Fold, fold
 from parakit.views.subjects import example_shape
 

@@ -31,7 +31,7 @@ def read_mesh(text: str) -> Mesh:
         sizes[axis[1]] = int(axis[2])
     mesh = Mesh(sizes)
     if mesh.size > MOST_RANKS:
-        raise ShardingError(f"That mesh has {mesh.size:,} ranks. The explorer takes up to {MOST_RANKS:,}.")
+        raise ShardingError(f"That mesh has {mesh.size:,} ranks. A typed one may have {MOST_RANKS:,}.")
     return mesh
 
 

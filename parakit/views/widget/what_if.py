@@ -16,6 +16,7 @@ from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.planning.chunks import Source
 from parakit.planning.load_plan import LoadPlan, plan_load
 from parakit.planning.save_plan import plan_save
+from parakit.planning.targets import laid_out, own_rank, without_gaps
 from parakit.views.folding import fold
 from parakit.views.subjects import Subject
 from parakit.views.survey import main_mesh
@@ -79,17 +80,23 @@ class WhatIf:
         moved = cache(_moved)
 
         @cache
-        def respecified(spec: TensorSpec, layout: Layout | None) -> TensorSpec:
-            layout = layout or (moved(spec.layout, self.mesh) if self.mesh else spec.layout)
-            fits = len(spec.shape) >= layout.min_ndim
-            return TensorSpec(spec.shape, spec.dtype, layout if fits else Layout(layout.mesh))
+        def respecified(own_name: str, spec: TensorSpec, layout: Layout | None) -> TensorSpec | None:
+            return laid_out(
+                own_name, spec, layout or (moved(spec.layout, self.mesh) if self.mesh else spec.layout)
+            )
 
-        edited = {name: respecified(spec, self.layouts.get(name)) for name, spec in specs.items()}
-        target = ModelSpecs(edited, ties=specs.ties, buffers=specs.buffers, frozen=specs.frozen)
+        # Only the name of a rank's own tensor matters, so equal layers share their work.
+        edited = {
+            name: respecified("" if own_rank(name) is None else name, spec, self.layouts.get(name))
+            for name, spec in specs.items()
+        }
+        target = without_gaps(edited, specs.ties)
+        target.buffers, target.frozen = specs.buffers, specs.frozen
         if isinstance(original, LoadPlan):
             # Names, shapes and dtypes stay, so what matched before (under cast= and keys=) still does.
-            _check_size(original.source, target, original.stored_names)
-            return LoadPlan(original.source, target, original.stored_names, original.problems)
+            stored_names = {name: stored for name, stored in original.stored_names.items() if name in target}
+            _check_size(original.source, target, stored_names)
+            return LoadPlan(original.source, target, stored_names, original.problems)
         source = original if isinstance(original, Source) else plan_save(original)
         _check_size(source, target, {name: name for name in target.untied()})
         return plan_load(source, target)

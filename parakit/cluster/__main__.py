@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("torchrun [options] -m parakit.cluster", description=__doc__)
     parser.add_argument("address", help="the address given to pk.Cluster.attach, as HOST:PORT")
     parser.add_argument("--secret-file", help=f"a copy of the notebook's ({handshake.DEFAULT_SECRET_FILE})")
-    parser.add_argument("--wait", type=float, default=3600, help="seconds to wait for the notebook (3600)")
+    parser.add_argument("--timeout", type=float, default=3600, help="seconds to wait for the notebook (3600)")
     arguments = parser.parse_args()
     if not {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= os.environ.keys():
         parser.error("start this with torchrun, which tells each process its rank")
@@ -82,7 +82,7 @@ def main() -> None:
     try:
         address = handshake.parse_address(arguments.address)
         preload()
-        keep_rank(address, arguments.secret_file, hello, arguments.wait)
+        keep_rank(address, arguments.secret_file, hello, arguments.timeout)
     except ParakitError as error:
         sys.exit(f"parakit, rank {hello.rank}: {error}")
 

@@ -11,7 +11,7 @@ class RankError(ParakitError):
     """Code failed on the ranks. The text gives the root cause first, then what became of the other ranks.
 
     `ranks` are those at fault, `tracebacks` has the whole traceback of each rank that failed or was stopped,
-    and `needs_restart` says that the cluster now refuses collectives.
+    `needs_restart` says that the cluster now refuses collectives, and `interrupted` that you interrupted.
 
     >>> with pk.Cluster(2) as cluster:
     ...     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import os
+import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,9 @@ from parakit.cluster.magics import parse_options
 from parakit.errors import ParakitError
 
 _SKIPPING_TAGS = {"no-export", "raises-exception"}
+# Magics that run their code once and only watch it.
+_TIMING = re.compile(r"^(%%(time|capture)\b.*\n|%time +)", re.MULTILINE)
+_RANK_WORK = ("push", "run", "execute")
 _OPENING = '''"""From a notebook. Run it with: torchrun --standalone --nproc-per-node {size} SCRIPT"""
 
 import os
@@ -111,12 +115,15 @@ class _Reader:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.parts = [_Part(None, "N", False, [], [])]
+        self._open = list(self.parts)  # The last is the one that `%%ranks` runs on.
         self._clusters: set[str] = set()
+        self._helpers: set[str] = set()  # the notebook's functions and classes that use a cluster
         self._definitions = Definitions(values)
 
     def read(self, source: str, where: str) -> None:
         from IPython.core.inputtransformer2 import TransformerManager
 
+        source = _TIMING.sub("", source)
         first_line, _, body = source.lstrip().partition("\n")
         try:
             if first_line.split()[:1] == ["%%ranks"]:
@@ -135,17 +142,34 @@ class _Reader:
         calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
         for call in calls if not isinstance(statement, ast.FunctionDef | ast.ClassDef) else ():
             owner, _, method = ast.unparse(call.func).rpartition(".")
+            if method in ("run_cell_magic", "run_line_magic") and self._mentions_ranks(call):
+                raise ParakitError(
+                    f"what runs on the ranks under %{ast.unparse(call.args[0])[1:-1]} is not exported."
+                )
+            if (owner or method) in self._helpers:
+                raise ParakitError(f"{ast.unparse(call.func)}() works on the ranks from inside a function.")
             if method == "Cluster" or (method == "attach" and owner.endswith("Cluster")):
                 targets = list(statement.targets) if isinstance(statement, ast.Assign) else []
                 targets += [item.optional_vars for item in getattr(statement, "items", ())]
                 self._begin_part(ast.unparse(targets[0]) if targets and targets[0] else None, call)
             elif owner in self._clusters and method == "restart":
                 self._begin_part(owner, call, self._part_of(owner))
-            elif owner in self._clusters and method in ("push", "run", "execute"):
+            elif owner in self._clusters and method == "close":
+                self._open = [part for part in self._open if part.variable != owner]
+            elif owner in self._clusters and method in _RANK_WORK:
                 if getattr(statement, "value", None) is not call:
                     raise ParakitError(f"{owner}.{method}() is exported only as a statement of its own.")
                 self._add_call(owner, method, call, where)
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            self._helpers.discard(statement.name)
+            self._helpers |= {statement.name} if self._mentions_ranks(statement) else set()
         self._definitions.note(statement, python)
+
+    def _mentions_ranks(self, node: ast.AST) -> bool:
+        """Whether this code, or code in its strings, could run something on the ranks."""
+        calls = [f"{cluster}.{method}" for cluster in self._clusters for method in _RANK_WORK]
+        pattern = "|".join(["%%ranks", *(rf"\b{re.escape(call)}\(" for call in [*calls, *self._helpers])])
+        return bool(re.search(pattern, ast.unparse(node).replace("\\n", " ")))
 
     def _begin_part(self, variable: str | None, call: ast.Call, earlier: _Part | None = None) -> None:
         size = earlier.size if earlier else "N"
@@ -153,6 +177,10 @@ class _Reader:
             size = call.args[0].value if isinstance(call.args[0], ast.Constant) else "N"
         on_cpu = earlier.on_cpu if earlier else "device='cpu'" in map(ast.unparse, call.keywords)
         self.parts.append(_Part(variable, size, on_cpu, [], []))
+        if earlier:
+            self._open = [self.parts[-1] if part is earlier else part for part in self._open]
+        else:
+            self._open.append(self.parts[-1])
         self._clusters |= {variable} if variable else set()
 
     def _part_of(self, variable: str | None) -> _Part:
@@ -179,5 +207,5 @@ class _Reader:
         code = textwrap.dedent(code).strip("\n")
         if ast.parse(code).body:
             guarded = code if ranks is None else f"if rank in {tuple(ranks)}:\n{indented(code)}"
-            part = self._part_of(variable) if variable else self.parts[-1]
+            part = self._part_of(variable) if variable else self._open[-1]
             part.blocks.append(f"# {where}\n{guarded}\n")

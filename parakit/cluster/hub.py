@@ -23,7 +23,8 @@ from parakit.cluster.wire import Keys, Peer
 
 Value = TypeVar("Value")
 _TICK_SECONDS = 0.1
-_KEEPER_SECONDS = 0.5
+_KEEPER_SECONDS = 5.0
+_ABANDONED = "The cell that set this thread to work has failed, so its collectives are cancelled."
 
 
 class Connections(NamedTuple):
@@ -78,6 +79,7 @@ class Hub:
         self._keepers: list[Peer] = []
         self._ended: list[asyncio.Event] = []
         self._renewals: Counter[tuple[int, ...]] = Counter()
+        self._cell, self._failed_cells = 0, set[int]()
         self._closed = False
 
     async def connect(self, connections: list[Connections]) -> None:
@@ -96,14 +98,17 @@ class Hub:
     async def run(self, ranks: tuple[int, ...], transcript: Transcript, *request: Any) -> Job:
         """Has these ranks carry out a request, and returns when they have finished or been stopped."""
         job = self.job = Job(ranks, transcript, self._referee, self._send, guarded=self.settings.guard)
+        self._cell += 1
         try:
             for rank in ranks:
-                self._send(rank, "run", rank, *request)
+                self._send(rank, "run", rank, self._cell, *request)
             for rank in self.deaths.keys() & ranks:
                 job.lose(rank)
             job.review()
             await job.done.wait()
             self.unresponsive |= self._referee.running
+            if job.failed:
+                self._abandon_threads()
             return job
         finally:
             for rank in ranks:
@@ -137,6 +142,12 @@ class Hub:
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or f"{reason} Collectives are refused until you call cluster.restart()."
 
+    def _abandon_threads(self) -> None:
+        """A failed cell's threads may be on some ranks only, and would pair with a later cell's calls."""
+        self._failed_cells.add(self._cell)
+        pending = self._referee.pending(background=True)
+        self._cancel([call for call in pending if call.cell == self._cell], _ABANDONED)
+
     def _send(self, rank: int, *message: Any) -> None:
         self._ranks[rank].send(*message)
 
@@ -167,8 +178,10 @@ class Hub:
         # A background save holds values from before the fault, so it may finish.
         if self.refusal and (self.deaths or not call.background):
             self._send(rank, "cancel", call.id, self.refusal)
-            return
-        self._release(self._referee.join(call, blocking=blocking))
+        elif call.cell in self._failed_cells:
+            self._send(rank, "cancel", call.id, _ABANDONED)
+        else:
+            self._release(self._referee.join(call, blocking=blocking))
 
     def _release(self, calls: list[Call]) -> None:
         if calls and (all(each.background for each in calls) or not self.job or self.job.allows(calls)):

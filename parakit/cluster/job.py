@@ -50,6 +50,10 @@ class Job:
         self._halted = False
         referee.running = set(ranks)
 
+    @property
+    def failed(self) -> bool:
+        return self._stop_at is not None or any(outcome.stopped for outcome in self.outcomes.values())
+
     def allows(self, calls: list[Call]) -> bool:
         """Whether a complete collective may run. A stopping job lets the ranks draw level, and no more."""
         if self._stop_at is not None and any(self._released[call.rank] >= self._level for call in calls):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from parakit.cluster.record import CollectiveEvent
 
 Phase = Literal["forward", "backward"] | None
+# The requests that count as a cell.
+RUNS_CODE = ("execute", "call")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Call(NamedTuple):
     line: str
     source: str
     background: bool
+    cell: int = 0  # the cell that set the calling thread to work
 
     @property
     def is_point_to_point(self) -> bool:
@@ -92,6 +96,27 @@ class Failure(NamedTuple):
     frames: str
     traceback: str
     line: str
+
+
+class Changes(NamedTuple):
+    """What has become of one rank's parameters and random state since the last optimizer step.
+
+    `copies` has the values that whole tensors have now, by their kind and their values then. `shards` counts
+    the sharded ones of each kind, and their changes. `draws` is the random state, then and now.
+    """
+
+    copies: dict[Any, Counter[Any]]
+    shards: dict[Any, Counter[str]]
+    draws: tuple[Any, Any] = (None, None)
+
+
+class Repair(NamedTuple):
+    """What every rank must do before the next step."""
+
+    reset: bool  # its models
+    clear_gradients: bool
+    reshard: bool  # its FSDP2 units, which a reset does too
+    rewind: bool = False  # its random state
 
 
 class Outcome(NamedTuple):

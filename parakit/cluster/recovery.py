@@ -3,38 +3,31 @@
 from __future__ import annotations
 
 import textwrap
-from typing import NamedTuple
+from collections import Counter
+from itertools import combinations
+from typing import Any
 
 from parakit.cluster.diagnosis import by_text, listing
 from parakit.cluster.errors import RankError
 from parakit.cluster.hub import Hub
 from parakit.cluster.job import Job
-from parakit.cluster.messages import Failure
+from parakit.cluster.messages import Changes, Failure, Repair
 from parakit.geometry.text import format_ranks
-
-
-class Repair(NamedTuple):
-    """What every rank must do to its models before the next step."""
-
-    reset: bool
-    clear_gradients: bool
 
 
 async def recover(hub: Hub, job: Job, *, on_gpu: bool) -> RankError | None:
     """None after a job that went well. Otherwise its error, once the ranks are repaired or refused."""
-    dead = sorted(hub.deaths.keys() & job.ranks)
-    troubled = any(outcome.failure or outcome.stopped for outcome in job.outcomes.values())
-    if not (troubled or dead or job.diagnosis or job.interrupts):
+    if not job.failed:
         return None
-    repair = _repair_for(job)
+    dead, repair = sorted(hub.deaths.keys() & job.ranks), _repair_for(job)
     if reason := _beyond_repair(hub, job, repair, on_gpu):
         hub.refuse(reason)
-    elif any(repair) and not hub.refusal:
-        everyone = tuple(range(hub.settings.world_size))
-        repairing = await hub.run(everyone, job.transcript, "repair", repair.clear_gradients, job.ranks)
-        for rank, outcome in sorted(repairing.outcomes.items()):
-            if outcome.failure:
-                hub.refuse(f"Rank {rank} could not be repaired: {outcome.failure.summary}")
+    changes = await _ask(hub, job, job.ranks, "changes") if len(job.ranks) > 1 else {}
+    if uneven := _edited_unevenly(job, changes):
+        hub.refuse(f"Some ranks got further than others in updating parameters by hand ({uneven}).")
+    repair = repair._replace(rewind=repair.reset or _drew_unevenly(changes))
+    if any(repair):
+        await _ask(hub, job, tuple(range(hub.settings.world_size)), "repair", repair, job.ranks)
     cause, at_fault = _cause(hub, job, dead)
     parts = [cause, _follow_on(hub, job, at_fault), _state(hub, job, repair)]
     text = "\n\n".join(filter(None, parts))
@@ -45,6 +38,17 @@ async def recover(hub: Hub, job: Job, *, on_gpu: bool) -> RankError | None:
         needs_restart=hub.refusal is not None,
         interrupted=job.interrupts > 0,
     )
+
+
+async def _ask(hub: Hub, job: Job, ranks: tuple[int, ...], *request: Any) -> dict[int, Any]:
+    """Each rank's answer, unless the ranks are beyond repair, or turn out to be."""
+    if hub.refusal:
+        return {}
+    outcomes = (await hub.run(ranks, job.transcript, *request)).outcomes
+    for rank, outcome in sorted(outcomes.items()):
+        if outcome.failure:
+            hub.refuse(f"Rank {rank} could not be repaired: {outcome.failure.summary}")
+    return {} if hub.refusal else {rank: outcome.value for rank, outcome in sorted(outcomes.items())}
 
 
 def _root_causes(job: Job) -> dict[int, Failure]:
@@ -64,16 +68,20 @@ def _listed(job: Job, name: str) -> str:
     return "; ".join(f"{count} on {format_ranks(ranks)}" for count, ranks in counts.items())
 
 
+def _broke_a_pass(job: Job) -> bool:
+    """Whether the fault itself was in a forward or a backward."""
+    return any(job.outcomes[rank].phase for rank in _root_causes(job) or job.outcomes)
+
+
 def _repair_for(job: Job) -> Repair:
     phases = {rank: outcome.phase for rank, outcome in job.outcomes.items()}
-    at_fault = _root_causes(job) or phases
     # A rank that was merely stopped in its forward has not touched a gradient.
     clear = (
-        any(phases[rank] for rank in at_fault)
+        _broke_a_pass(job)
         or "backward" in phases.values()
         or any(_differ(job, name) for name in ("backward", "zero_grad", "fewest_edits", "most_edits"))
     )
-    return Repair(reset=clear or any(phases.values()), clear_gradients=clear)
+    return Repair(reset=clear or any(phases.values()), clear_gradients=clear, reshard=job.communicated)
 
 
 def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | None:
@@ -97,6 +105,41 @@ def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | No
     if on_gpu and (repair.reset or (stopped and job.communicated)):
         return "Recovery from a fault in the middle of GPU work has not been proven."
     return None
+
+
+def _edited_unevenly(job: Job, changes: dict[int, Changes]) -> str | None:
+    """Names parameters that some ranks have changed since the last optimizer step, and others not."""
+    failures = _root_causes(job)
+    alike = {(each.summary, each.frames) for each in failures.values()}
+    if len(failures) == len(job.ranks) and len(alike) == 1 and not _differ(job, "backward"):
+        return None  # They all got equally far.
+    for (rank, ours), (other, theirs) in combinations(changes.items(), 2):
+        uneven = [
+            key[0]
+            for key in ours.copies.keys() & theirs.copies.keys()
+            if not (ours.copies[key] <= theirs.copies[key] or ours.copies[key] >= theirs.copies[key])
+        ]
+        # A write can leave one rank's shard as it was. Ranks that are in the same pass are past it, though.
+        level = job.outcomes[rank].phase and job.outcomes[other].phase and not _differ(job, "backward")
+        for kind in ours.shards.keys() & theirs.shards.keys():
+            one, two = ours.shards[kind], theirs.shards[kind]
+            if _unlike(one, two, "held", "edits") or (
+                not (level or one["edits"]) and _unlike(one, two, "readable", "written")
+            ):
+                uneven.append(kind)
+        if uneven:
+            return f"those of shape {min(shape for _, shape, _ in uneven)}, on ranks {rank} and {other}"
+    return None
+
+
+def _unlike(one: Counter[str], other: Counter[str], among: str, changed: str) -> bool:
+    return one[among] == other[among] and one[changed] != other[changed]
+
+
+def _drew_unevenly(changes: dict[int, Changes]) -> bool:
+    """Whether ranks that drew the same random numbers no longer would."""
+    draws = {each.draws for each in changes.values()}
+    return len(draws) > len({before for before, _ in draws})
 
 
 def _cause(hub: Hub, job: Job, dead: list[int]) -> tuple[str, list[int]]:
@@ -138,6 +181,11 @@ def _state(hub: Hub, job: Job, repair: Repair) -> str:
     if hub.refusal:
         told = any(hub.refusal in failure.summary for failure in _root_causes(job).values())
         return "" if told else f"{hub.refusal} Until then, cluster.pull() still reads the living ranks."
+    if repair.clear_gradients and not _broke_a_pass(job):
+        return (
+            "Some ranks had gone on to change their gradients, so all gradients were cleared on every rank, "
+            "those of earlier backward passes too. Everything else is kept."
+        )
     if repair.clear_gradients:
         return "The step is undone: its gradients were cleared on every rank. Everything else is kept."
     if any(outcome.stopped for outcome in job.outcomes.values()) or job.diagnosis:

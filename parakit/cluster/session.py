@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from parakit.cluster.diagnosis import ClusterStatus
 from parakit.cluster.errors import RankError
 from parakit.cluster.hub import Hub, Launcher, on_hub
-from parakit.cluster.messages import Settings
+from parakit.cluster.messages import RUNS_CODE, Settings
 from parakit.cluster.record import CollectiveRecord
 from parakit.cluster.recovery import recover
 from parakit.cluster.screens import screen_for
@@ -51,7 +51,7 @@ class Session:
 
     def submit(self, ranks: tuple[int, ...], *request: Any) -> None:
         self._clear_the_way(ranks)
-        if self.hub.refusal and not self.hub.settings.guard and request[0] in ("execute", "call"):
+        if self.hub.refusal and not self.hub.settings.guard and request[0] in RUNS_CODE:
             raise RankError(self.hub.refusal, needs_restart=True)  # Nothing on the ranks would refuse.
         transcript, self._interrupts = Transcript(), 0
         self._pending = _Pending(on_hub(self._run(ranks, transcript, request)), transcript, time.monotonic())
@@ -112,7 +112,7 @@ class Session:
         if self._closing:
             raise ParakitError("The cluster was closed or restarted while this cell ran.")
         outcomes = [job.outcomes[rank] for rank in sorted(job.outcomes)]
-        if request[0] in ("execute", "call"):
+        if request[0] in RUNS_CODE:
             self.record = CollectiveRecord(
                 self.hub.settings.world_size,
                 time.monotonic() - started,
@@ -142,6 +142,7 @@ class Session:
                 self.wait()
             except RankError as error:
                 if not error.interrupted:  # The user has been told of an interrupt already.
+                    error.args = (f"This did not run, because the earlier cell failed.\n\n{error}",)
                     raise
         hub = self.hub
         if lost := (hub.deaths.keys() | hub.unresponsive) & set(ranks):

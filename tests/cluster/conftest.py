@@ -1,7 +1,11 @@
 import pytest
 
 import parakit as pk
-from tests.cluster.kernel import Kernel
+from tests.cluster.kernel import PATIENCE, Kernel
+
+# Where a late rank stops, and whether a report names it, depends on these. A loaded machine must not.
+WAITS_FOR_LATE_RANKS = [f"parakit.cluster.job.{name}" for name in ("_GRACE_SECONDS", "_GATE_SECONDS")]
+WAITS_FOR_LATE_RANKS += ["parakit.cluster.hub._KEEPER_SECONDS"]
 
 
 @pytest.fixture(scope="session")
@@ -11,8 +15,10 @@ def shared_cluster():
 
 
 @pytest.fixture
-def cluster(shared_cluster):
+def cluster(shared_cluster, monkeypatch):
     """Four ranks that can communicate. They may hold variables from earlier tests."""
+    for name in WAITS_FOR_LATE_RANKS:
+        monkeypatch.setattr(name, PATIENCE / 2)
     if shared_cluster.status().refusal or shared_cluster.world_size != 4:
         shared_cluster.restart(4)
     return shared_cluster
@@ -26,6 +32,7 @@ def shared_kernel(tmp_path_factory):
         kernel.run(
             "import parakit as pk\n%load_ext parakit\ncluster = pk.Cluster(4, device='cpu', threads=2)"
         )
+        kernel.run("import parakit; " + " = ".join([*WAITS_FOR_LATE_RANKS, str(PATIENCE / 2)]))
         yield kernel
 
 

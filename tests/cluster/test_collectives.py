@@ -1,5 +1,6 @@
 """The guard gives what plain gloo gives."""
 
+import time
 import warnings
 
 import pytest
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import parakit as pk
+from tests.cluster.kernel import wait_until
 
 
 def every_collective(device="cpu"):
@@ -29,6 +31,7 @@ def every_collective(device="cpu"):
     note("sum", mine(), dist.all_reduce)
     note("max", mine(), lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True).wait())
     note("parameter", torch.nn.Parameter(mine()), lambda x: dist.broadcast(x, 1))
+    note("by method", mine(), lambda x: dist.group.WORLD.broadcast(x, 1).wait())
     note("gathered", blanks(), lambda x: dist.all_gather(x, mine()))
     note("into", torch.zeros(4 * size, device=device), lambda x: dist.all_gather_into_tensor(x, mine()))
     note("scattered sum", mine(2), lambda x: dist.reduce_scatter_tensor(x, mine(2 * size)))
@@ -121,43 +124,22 @@ def test_a_compiled_function_can_communicate(cluster):
     assert cluster.pull("found") == [9] * 4
 
 
-def test_threads_talk_between_cells_and_through_a_fault(cluster):
-    cluster.execute("""
-        import threading
-        own, go, total = dist.new_group(backend="gloo"), threading.Event(), torch.ones(1)
-        def talk():
-            if rank == 0:
-                go.wait()
-            dist.all_reduce(total, group=own)
-        thread = threading.Thread(target=talk)
-        thread.start()
-    """)
-    with pytest.raises(pk.RankError, match="rank 1 raised"):
-        cluster.execute("1 / (rank - 1); dist.barrier()")
-    cluster.execute("go.set(); thread.join()")
-    assert cluster.pull("total.item()") == [4] * 4
-
-
-def test_a_thread_with_no_partner_is_freed(cluster):
-    cluster.restart()
-    with pytest.raises(pk.RankError, match="rank 0 raised ParakitError: Deadlock"):
-        cluster.execute("""
-            from concurrent.futures import ThreadPoolExecutor
-            if rank == 0:
-                with ThreadPoolExecutor() as pool:
-                    pool.submit(dist.barrier).result()
-        """)
-
-
-def test_the_record_has_operation_axis_bytes_and_wait(cluster):
+def test_the_record_has_operation_axis_bytes_and_wait(cluster, tmp_path):
     cluster.execute("""
         import time
         mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         dist.barrier()
     """)
+    cluster.push({"go": tmp_path / "go"})
     cluster.execute(
-        "dist.all_reduce(torch.ones(10), group=mesh.get_group('tp'))\ntime.sleep(rank // 3)\ndist.barrier()"
+        "dist.all_reduce(torch.ones(10), group=mesh.get_group('tp'))\n"
+        "while rank == 3 and not go.exists(): time.sleep(0.02)\ndist.barrier()",
+        wait=False,
     )
+    wait_until(lambda: sum("barrier" in state for state in cluster.status().states.values()) == 3)
+    time.sleep(0.2)
+    (tmp_path / "go").touch()
+    cluster.wait()
     cluster.pull("rank")
     record = cluster.collectives()
     assert repr(record).splitlines()[1:] == [
@@ -169,7 +151,7 @@ def test_the_record_has_operation_axis_bytes_and_wait(cluster):
     assert frame["completed"].all()
     assert frame["line"].str.endswith(("line 1", "line 3")).all()
     waits = record.summary().loc["barrier", "world"]["wait"]
-    assert waits[2] > waits[3]
+    assert waits[:3].min() >= 0.2
     assert (frame["start"] + frame["wait"] + frame["transfer"]).max() <= record.duration
 
 

@@ -90,6 +90,16 @@ def test_a_computed_value_must_be_given(exported, tmp_path):
     assert exported(*cells, values={"folder": tmp_path}) == {"folder": str(tmp_path)}
 
 
+def test_timed_cells_are_exported(exported):
+    cells = ("%%time\n%%ranks\na = 1", "%%ranks\n%%time\nb = 2", "%time c.execute('d = 3')")
+    assert exported("c = pk.Cluster(2)", *cells) == {"a": 1, "b": 2, "d": 3}
+
+
+def test_a_cell_belongs_to_the_newest_open_cluster(exported):
+    cells = ("c = pk.Cluster(2)", "%%ranks\na = 1", "d = pk.Cluster(3)", "%%ranks\nb = 2", "d.close()")
+    assert exported(*cells, "%%ranks\ne = 3", part=0) == {"a": 1, "e": 3}
+
+
 def test_a_restart_begins_another_part(exported):
     cells = ("c = pk.Cluster(4)", "%%ranks\na = 1", "c.restart(3)", "%%ranks\nb = 2")
     with pytest.raises(pk.ParakitError, match="Choose with part="):
@@ -104,6 +114,8 @@ def test_a_restart_begins_another_part(exported):
         ("for lr in (1, 2):\n    c.push({'lr': lr})", "only as a statement of its own"),
         ("c.push({'x': torch.randn(3)})", "is computed in the notebook"),
         ("order = [1, 2]\nrandom.shuffle(order)\nc.push({'order': order})", "'order' is computed"),
+        ("%timeit c.run(step)", "under %timeit is not exported"),
+        ("def go():\n    c.execute('a = 1')\ndef twice():\n    go(); go()\ntwice()", "inside a function"),
         ("print(1)", "runs nothing on ranks"),
     ],
 )

@@ -42,7 +42,7 @@ FAULTS = {
     "gloo refuses one": ("dist.gather(x, None if rank else [torch.ones(5)] * 4)", "gloo failed on rank 0"),
     "exit": ("if rank == 2: raise SystemExit(3)\ndist.barrier()", "rank 2 raised SystemExit: 3"),
     "syntax": ("def broken(:", "ranks 0–3 raised SyntaxError"),
-    "others asleep": ("1 / rank\nimport time; time.sleep(1000)", "Stopped because of this: ranks 1–3."),
+    "input": ("input('Which? ') if rank == 1 else dist.barrier()", "EOFError: Ranks have no keyboard"),
     "others catch": ("1 / rank\ntry: dist.barrier()\nexcept Exception: x += 1", "rank 0 raised"),
 }
 
@@ -67,6 +67,39 @@ def test_a_fault_is_named_and_the_next_sums_are_right(cluster, name):
     if name != "syntax":
         assert cluster.pull("x.tolist()") == [[1, 1]] * 4
     assert_communicates(cluster)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("1 / rank", "Stopped because of this: ranks 1–3."),
+        ("rank < 2 and dist.all_reduce(torch.ones(1 + rank))", "calls do not match"),
+    ],
+)
+def test_ranks_that_reach_no_collective_are_interrupted(cluster, monkeypatch, code, message):
+    monkeypatch.setattr("parakit.cluster.job._GRACE_SECONDS", 0.1)
+    with pytest.raises(pk.RankError, match=message):
+        cluster.execute(f"import time; {code}; time.sleep(1000)")
+    assert_communicates(cluster)
+
+
+@pytest.mark.parametrize("cell", ["%run -i {script}", "%%capture\n{code}", "%%time\n\n{code}"])
+def test_an_error_under_a_magic_fails_the_cell(cluster, tmp_path, cell):
+    code = "x = torch.ones(1)\n1 / rank\ndist.all_reduce(x)"
+    (tmp_path / "script.py").write_text(code)
+    with pytest.raises(pk.RankError, match="rank 0 raised ZeroDivisionError") as caught:
+        cluster.execute(cell.format(code=code, script=tmp_path / "script.py"))
+    assert f"-->   {4 if 'time' in cell else 2}  1 / rank" in str(caught.value)
+    assert "IPython" not in str(caught.value)
+    assert_communicates(cluster)
+
+
+def test_the_error_of_a_cell_that_nobody_waited_for_is_not_blamed_on_the_next(cluster):
+    cluster.execute("kept = 1; 1 / 0", wait=False)
+    wait_until(cluster._sessions[0]._pending.result.done)
+    with pytest.raises(pk.RankError, match=r"(?s)the earlier cell failed.*ZeroDivisionError"):
+        cluster.execute("kept = 2")
+    assert cluster.pull("kept") == [1] * 4
 
 
 def test_a_collective_in_a_subset_cell_is_a_deadlock(cluster):

@@ -112,7 +112,9 @@ def test_an_interrupt_lets_an_optimizer_step_end(cluster, tmp_path):
     "options", ["", "find_unused_parameters=True", "static_graph=True", "gradient_as_bucket_view=True"]
 )
 @pytest.mark.parametrize("steps_before", [0, 1, 2])
-def test_ddp_recovers_around_its_bucket_rebuild(cluster, options, steps_before):
+def test_ddp_recovers_around_its_bucket_rebuild(cluster, monkeypatch, options, steps_before):
+    if "static_graph" in options:  # Its first backward waits in C++, where the rank seems busy.
+        monkeypatch.setattr("parakit.cluster.job._GRACE_SECONDS", 1)
     cluster.execute(DDP.format(options=options) + "backward()\n" * steps_before)
     with pytest.raises(pk.RankError, match="rank 2 raised"):
         cluster.execute("1 / (rank - 2); optimizer.zero_grad(); backward()")
@@ -143,10 +145,36 @@ def test_gradients_that_only_some_ranks_zeroed_are_cleared_on_all(cluster):
     assert cluster.pull("net.weight.grad") == [None] * 4
 
 
-def test_ranks_that_drew_alike_draw_alike_after_a_broken_step(cluster):
+def test_gradients_that_are_cleared_for_another_ranks_backward_are_explained(cluster):
+    cluster.execute(DDP.format(options="") + "backward(); backward()")
+    with pytest.raises(pk.RankError, match=r"gone on to change their gradients.*earlier backward passes"):
+        cluster.execute("1 / rank; backward()")
+    assert cluster.pull("net.weight.grad") == [None] * 4
+
+
+@pytest.mark.parametrize(
+    "shard", ["fully_shard(net)", "pk.shard(net, pk.ShardingPlan(pk.Mesh(dp=4), fully_shard='dp'))"]
+)
+@pytest.mark.parametrize("again", ["", "output = net(x); "], ids=["same forward", "new forward"])
+def test_an_optimizer_made_after_a_fault_in_the_loss_trains_the_model(cluster, shard, again):
+    cluster.execute(f"""
+        from torch.distributed.fsdp import fully_shard
+        net, x = torch.nn.Linear(4, 4, bias=False), torch.ones(2, 4) * rank
+        {shard};
+    """)
+    before = cluster.pull("net.weight.detach()", whole=True)
+    with pytest.raises(pk.RankError, match="must match the size"):
+        cluster.execute("output = net(x); loss = output - torch.ones(3)")
+    cluster.execute(f"optimizer = torch.optim.SGD(net.parameters(), lr=1); {again}output.sum().backward()")
+    cluster.execute("optimizer.step()")
+    torch.testing.assert_close(cluster.pull("net.weight.detach()", whole=True), before - 3)
+
+
+@pytest.mark.parametrize("code", ["net(torch.ones(9) if rank else None)", "1 / rank; torch.randn(3)"])
+def test_ranks_that_drew_alike_draw_alike_after_a_fault(cluster, code):
     cluster.execute("torch.manual_seed(5); net = torch.nn.Dropout()")
     with pytest.raises(pk.RankError):
-        cluster.execute("dist.barrier(); net(torch.ones(9) if rank else None); dist.barrier()")
+        cluster.execute(f"dist.barrier(); {code}; dist.barrier()")
     expected = torch.rand(1, generator=torch.Generator().manual_seed(5)).item()
     assert cluster.pull("torch.rand(1).item()") == [expected] * 4
 
@@ -174,53 +202,6 @@ def test_what_cannot_be_repaired_is_refused_until_a_restart(cluster, code, messa
     assert cluster.pull("net.weight.shape") == [(1, 2)] * 4
     cluster.restart()
     cluster.execute("dist.barrier()")
-
-
-BY_HAND = """
-from torch.distributed.fsdp import fully_shard
-torch.manual_seed(0)
-net = torch.nn.Linear(2, 4)
-model = {wrap}(net)
-def train(fail_at):
-    for step in range(3):
-        model(torch.ones(2)).sum().backward()
-        for index, p in enumerate(net.parameters()):
-            assert (rank, step, index) != fail_at
-            {update}
-        net.zero_grad()
-        assert (rank, step, 2) != fail_at
-"""
-UPDATES = [
-    ("torch.nn.parallel.DistributedDataParallel", "p.data -= p.grad"),
-    ("fully_shard", "with torch.no_grad(): p -= p.grad"),
-]
-
-
-@pytest.mark.parametrize(("wrap", "update"), UPDATES)
-@pytest.mark.parametrize("fail_at", [(1, 0, 0), (2, 1, 1)])
-def test_an_update_by_hand_that_one_rank_broke_off_is_refused(cluster, wrap, update, fail_at):
-    cluster.execute(BY_HAND.format(wrap=wrap, update=update))
-    with pytest.raises(pk.RankError, match="updating parameters by hand") as caught:
-        cluster.execute(f"train({fail_at})")
-    assert caught.value.needs_restart
-
-
-@pytest.mark.parametrize(("wrap", "update"), UPDATES)
-def test_a_fault_between_updates_by_hand_is_survived(cluster, wrap, update):
-    needs_reset("shard" if wrap == "fully_shard" else "ddp")
-    cluster.execute(BY_HAND.format(wrap=wrap, update=update))
-    cluster.execute("if rank == 0: unused = torch.ones(1, requires_grad=True); unused.sum().backward()")
-    before = cluster.pull("net.bias.detach()", whole=True)
-    with pytest.raises(pk.RankError, match="rank 3 raised") as caught:
-        cluster.execute("train((3, 1, 2))")
-    assert not caught.value.needs_restart
-    cluster.execute("train(None)")
-    torch.testing.assert_close(cluster.pull("net.bias.detach()", whole=True), before - 5)
-
-
-def test_a_model_that_is_trained_by_hand_can_be_cast(cluster):
-    cluster.execute(BY_HAND.format(wrap=UPDATES[1][0], update=UPDATES[1][1]) + "train(None); model.double()")
-    assert cluster.pull("net.bias.dtype") == [torch.float64] * 4
 
 
 def test_exit_ends_the_cell_and_not_the_rank(cluster):

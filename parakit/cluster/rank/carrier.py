@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from parakit.cluster.rank.link import start_thread
+from parakit.cluster.rank.threads import start_thread
 from parakit.tensors.compat.c10d import stock_group
 
 if TYPE_CHECKING:

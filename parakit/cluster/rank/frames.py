@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+import IPython
 import torch
 
 import parakit
@@ -21,6 +22,7 @@ from parakit.cluster.rank.interrupts import stack
 from parakit.tensors.collector import collector_paused
 
 _PLUMBING = (f"{torch.__path__[0]}{os.sep}", f"{parakit.__path__[0]}{os.sep}")
+_IPYTHON = f"{IPython.__path__[0]}{os.sep}"
 _LIBRARIES = (*_PLUMBING, sysconfig.get_path("stdlib"), "<frozen")
 _CONTEXT_LINES = 2
 _MOST_FRAMES = 24
@@ -33,7 +35,9 @@ def _is_users(filename: str) -> bool:
 
 
 def _is_plumbing(filename: str) -> bool:
-    return filename.startswith(_PLUMBING) or (filename.startswith(_LIBRARIES) and "-packages" not in filename)
+    return filename.startswith((*_PLUMBING, _IPYTHON)) or (
+        filename.startswith(_LIBRARIES) and "-packages" not in filename
+    )
 
 
 def _short_name(filename: str) -> str:
@@ -94,7 +98,7 @@ def _summary(error: BaseException) -> str:
 
 
 def _frames(error: BaseException) -> str:
-    """The frames of the user and of other libraries. Python's, torch's and parakit's are left out."""
+    """The frames of the user and of other libraries. Not Python's, IPython's, torch's or ours."""
     frames = traceback.extract_tb(error.__traceback__)
     blocks = [_frame(frame) for frame in frames if not _is_plumbing(frame.filename)]
     if len(blocks) > _MOST_FRAMES:

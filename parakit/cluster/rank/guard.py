@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parakit.cluster.messages import Signature
+from parakit.cluster.rank.interrupts import atomic
 from parakit.cluster.rank.operations import Operations
 from parakit.cluster.rank.staging import Staging, leaves
 from parakit.geometry.text import format_ranks
@@ -22,6 +23,7 @@ def install(operations: Operations, device: torch.device, world_size: int) -> No
     """Makes every process group of this rank, from the default one on, a GuardedGroup."""
     everyone = ("new groups", tuple(range(world_size)), "world")
 
+    @atomic
     def announce(request: c10d.GroupRequest) -> None:
         # All ranks make the group or none does. Otherwise their counters, and all later names, drift.
         if request.numbered:
@@ -46,9 +48,7 @@ class GuardedGroup(c10d.PythonGroup):
         self._is_world = members == tuple(range(world_size))
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
-        opts = _reduce_options(dist.AllreduceOptions(), opts)
+        tensors, opts = _listed(tensors), _reduce_options(dist.AllreduceOptions(), opts)
         return self._collective("allreduce", _same("all_reduce", tensors, _op(opts)), tensors, tensors, opts)
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
@@ -57,7 +57,7 @@ class GuardedGroup(c10d.PythonGroup):
         return self._collective("allreduce_coalesced", signature, tensors, tensors, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        opts = opts or dist.BroadcastOptions()
+        tensors, opts = _listed(tensors), _root_options(dist.BroadcastOptions(), opts)
         signature = _same("broadcast", tensors, f"from {self._root(opts)}")
         return self._collective("broadcast", signature, tensors, tensors, opts)
 
@@ -252,6 +252,18 @@ def _reduce_options(default: Any, given: Any) -> Any:
     if given is not None:
         default.reduceOp = given
     return default
+
+
+def _root_options(default: Any, given: Any) -> Any:
+    """They also take a bare root."""
+    if hasattr(given, "rootRank"):
+        return given
+    default.rootRank = given or 0
+    return default
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _is_blocking(opts: Any) -> bool:

@@ -4,28 +4,13 @@ from __future__ import annotations
 
 import os
 import queue
-import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from parakit.cluster.rank.interrupts import atomic
+from parakit.cluster.rank.threads import start_thread
 from parakit.cluster.wire import Channel
-
-
-def start_thread(name: str, target: Callable[..., Any], *args: Any) -> None:
-    """Starts one of the cluster's own threads, which are known by their names."""
-    threading.Thread(target=target, args=args, name=f"parakit-rank-{name}", daemon=True).start()
-
-
-def has_user_threads() -> bool:
-    """Whether any thread is alive that could call a collective on the user's behalf."""
-    return any(
-        thread is not threading.main_thread()
-        and not thread.name.startswith(("parakit-rank-", "Dummy-"))
-        and not type(thread).__module__.startswith("tqdm")
-        for thread in threading.enumerate()
-    )
 
 
 class Link:
@@ -52,6 +37,8 @@ class Link:
 
     @atomic
     def send(self, *message: Any) -> None:
+        if self.is_forked:
+            return
         try:
             self._channel.send(*message)
         except OSError:

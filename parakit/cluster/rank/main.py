@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import faulthandler
 import functools
 import gc
@@ -20,16 +21,17 @@ import torch
 import torch.distributed as dist
 
 import parakit
-from parakit.cluster.messages import Outcome, Settings
+from parakit.cluster.messages import RUNS_CODE, Changes, Outcome, Repair, Settings
 from parakit.cluster.rank import frames, guard, hardware
 from parakit.cluster.rank.bars import redirect_bars
 from parakit.cluster.rank.capture import Capture
 from parakit.cluster.rank.interrupts import Interrupts, atomic
-from parakit.cluster.rank.link import Link, has_user_threads, start_thread
+from parakit.cluster.rank.link import Link
 from parakit.cluster.rank.operations import Operations
-from parakit.cluster.rank.repair import repair
+from parakit.cluster.rank.repair import reset_models, reshard_models
 from parakit.cluster.rank.shell import RankShell
 from parakit.cluster.rank.store import LinkStore
+from parakit.cluster.rank.threads import start_thread, user_threads
 from parakit.cluster.rank.training import Training
 from parakit.cluster.results import Part
 from parakit.cluster.shipping import Parcel, pack, unpack
@@ -55,11 +57,16 @@ def serve(channel: Channel) -> None:
     hardware.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable(2, all_threads=False)
+    builtins.input = _refuse_input
     link = Link(channel)
     rank = Rank(link)
     link.listen()
     while True:
         rank.carry_out(*rank.requests.get())
+
+
+def _refuse_input(prompt: object = "", /) -> str:
+    raise EOFError("Ranks have no keyboard. Call input() in a plain cell, and cluster.push() the answer.")
 
 
 class Rank:
@@ -79,10 +86,11 @@ class Rank:
         link.on("interrupt", self._interrupts.request)
         start_thread("ticker", self._tick)
 
-    def carry_out(self, rank: int, kind: str, *arguments: Any) -> None:
+    def carry_out(self, rank: int, cell: int, kind: str, *arguments: Any) -> None:
         self._operations.rank = rank
-        self._operations.begin()
-        self._training.begin(runs_code=kind in ("execute", "call"))
+        self._operations.begin(cell)
+        if kind != "changes":
+            self._training.begin(runs_code=kind in RUNS_CODE)
         self._capture.begin()
         value = failure = None
         try:
@@ -132,9 +140,16 @@ class Rank:
         return specs_of({expression: value} if isinstance(value, torch.Tensor) else value)
 
     @atomic
-    def repair(self, clear_gradients: bool, took_part: tuple[int, ...]) -> None:
-        repair(clear_gradients=clear_gradients)
-        if self._operations.rank in took_part:
+    def changes(self) -> Changes:
+        return self._training.changes()
+
+    @atomic
+    def repair(self, wanted: Repair, took_part: tuple[int, ...]) -> None:
+        if wanted.reset:
+            reset_models(clear_gradients=wanted.clear_gradients)
+        elif wanted.reshard:
+            reshard_models()
+        if wanted.rewind and self._operations.rank in took_part:
             self._training.rewind_random_state()
 
     def leave(self) -> None:
@@ -165,7 +180,7 @@ class Rank:
     def _report_activity(self) -> None:
         with self._reporting:
             line = frames.main_threads_line()
-            activity = (line and "{}: {}".format(*line), has_user_threads())
+            activity = (line and "{}: {}".format(*line), bool(user_threads()))
             if activity != self._activity:
                 self._activity = activity
                 self._link.send("activity", *activity)

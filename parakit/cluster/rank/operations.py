@@ -19,11 +19,12 @@ from parakit.cluster.messages import Call, Signature
 from parakit.cluster.rank.carrier import Carrier
 from parakit.cluster.rank.frames import main_threads_line, users_line
 from parakit.cluster.rank.interrupts import Interrupts, atomic
-from parakit.cluster.rank.link import Link, start_thread
+from parakit.cluster.rank.link import Link
+from parakit.cluster.rank.threads import Origins, in_background, start_thread
 from parakit.cluster.record import CollectiveEvent
 from parakit.errors import ParakitError
 from parakit.tensors.compat import steps
-from parakit.tensors.compat.c10d import PythonWork
+from parakit.tensors.compat.c10d import PythonWork, wait_first
 
 # Moves the data, given the gloo group of the ranks that take part.
 Transfer = Callable[[dist.ProcessGroup], None]
@@ -75,6 +76,11 @@ class Operation(PythonWork):
             raise self._owner.exception_for(self.error)
         return True
 
+    def wait_quietly(self) -> None:
+        """Waits for the end and raises no error of this call's: its future does."""
+        if not self._done:
+            self._owner.block_on(self)
+
     def get_future(self) -> torch.futures.Future[Any]:
         start: torch.futures.Future[None] = torch.futures.Future()
         # Only a callback that raises gives a future which C++ sees as failed. With `set_exception`, DDP
@@ -88,6 +94,8 @@ class Operation(PythonWork):
             start.set_result(None)
         if steps.in_backward():  # DDP is about to wait in C++, where the referee would not hear of it.
             steps.after_backward(self.wait)
+        elif waiting:
+            wait_first(future, self.wait_quietly)
         return future
 
     def is_completed(self) -> bool:
@@ -114,7 +122,7 @@ class Operations:
         self.lock = threading.RLock()
         self.communicated = False  # since the last optimizer step
         self._link, self._interrupts = link, interrupts
-        self._serials = itertools.count()
+        self._serials, self._origins = itertools.count(), Origins()
         self._open: dict[int, Operation] = {}
         self._carriers: dict[tuple[int, ...], Carrier] = {}
         self._generations: Counter[tuple[int, ...]] = Counter()
@@ -140,12 +148,12 @@ class Operations:
             raise ParakitError(
                 "A process forked from a rank, such as a DataLoader worker, cannot communicate."
             )
-        thread, main = threading.current_thread(), threading.main_thread()
-        # On a GPU, autograd runs the cell's backward on a thread of its own.
-        background = thread is not main and not (thread.name.startswith("Dummy-") and steps.in_backward())
-        found = users_line(sys._getframe()) if background or thread is main else main_threads_line()
+        on_main = threading.current_thread() is threading.main_thread()
+        background = not on_main and in_background()
+        found = users_line(sys._getframe()) if on_main or background else main_threads_line()
         line = found or ("a background thread" if background else "a library call", "")
-        call = Call(self.rank, next(self._serials), signature, *group, *line, background)
+        cell = self._origins.current() if background else 0
+        call = Call(self.rank, next(self._serials), signature, *group, *line, background, cell)
         operation = self._open[call.id] = Operation(self, call, transfer, results)
         operation.said_blocked = blocking and not background
         self.communicated |= not background
@@ -154,7 +162,8 @@ class Operations:
 
     def block_on(self, operation: Operation) -> None:
         """Waits without a time limit. The referee knows of it, which is how it sees a deadlock."""
-        tell = not (operation.said_blocked or operation.released_at or operation.call.background)
+        known = operation.said_blocked or operation.released_at or operation.call.background
+        tell = not (known or in_background())
         try:
             if tell:
                 self._link.send("block", operation.call.id)
@@ -168,8 +177,9 @@ class Operations:
             return self._interrupts.stop()
         return ParakitError(error)
 
-    def begin(self) -> None:
+    def begin(self, cell: int) -> None:
         """Starts a new record."""
+        self._origins.begin(cell)
         with self.lock:
             self._events.clear()
             self._event_count, self._began_at = 0, time.monotonic()

@@ -14,7 +14,15 @@ from parakit.tensors import recovery
 from parakit.tensors.compat import steps
 
 
-def repair(*, clear_gradients: bool) -> None:
+def reshard_models() -> None:
+    """Between its forward and its backward, an FSDP2 root holds gathered copies in place of its parameters.
+
+    An optimizer that was made from those would never train them.
+    """
+    steps.reshard_fsdp([each for each in gc.get_objects() if issubclass(type(each), FSDPModule)])
+
+
+def reset_models(*, clear_gradients: bool) -> None:
     """Resets every model of this process, whichever variable holds it. Nothing here communicates."""
     gc.collect()
     everything = gc.get_objects()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import atexit
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from IPython.core.compilerop import CachingCompiler
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -18,6 +20,8 @@ from parakit.errors import ParakitError
 from parakit.tensors.describe import spec_of
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_ONLY_DISPLAYING = ("IPython.core.formatters", "IPython.core.events")
+_TIMED_HEAD = re.compile(r"\s*%%time\b.*\n(?:[ \t]*\n)*")
 
 
 class _Publisher(DisplayPublisher):
@@ -36,13 +40,24 @@ class _Publisher(DisplayPublisher):
         self.emit(Output("clear"))
 
 
+class _Compiler(CachingCompiler):
+    """Gives the body of a `%%time` cell the name and the line numbers of that cell."""
+
+    timed: tuple[str, int] | None = None
+
+    def __call__(self, source: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+        if self.timed and filename.startswith("<timed "):
+            filename, source = self.timed[0], ast.increment_lineno(source, self.timed[1])
+        return super().__call__(source, filename, *args, **kwargs)
+
+
 class RankShell(InteractiveShell):
     """Runs cells, but leaves their errors to the caller."""
 
     @classmethod
     def create(cls) -> RankShell:
         config = Config({"HistoryManager": {"enabled": False}})
-        shell = cls.instance(config=config, display_pub_class=_Publisher)
+        shell = cls.instance(config=config, display_pub_class=_Publisher, compiler_class=_Compiler)
         atexit.unregister(shell.atexit_operations)  # It only tidies a history, slowly.
         plain = shell.display_formatter.formatters["text/plain"]  # type: ignore[union-attr]
         plain.for_type_by_name("torch.distributed.tensor", "DTensor", _show_layout)
@@ -58,10 +73,26 @@ class RankShell(InteractiveShell):
         """`exit()` ends the cell as `sys.exit()` does. The rank lives on."""
         raise SystemExit
 
+    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
+        """`%run` would show an error and go on. Unless the cell fails, nothing is repaired."""
+        caller = sys._getframe(1).f_globals["__name__"]
+        if caller not in _ONLY_DISPLAYING and (error := sys.exception()):
+            raise error
+        super().showtraceback(*args, **kwargs)
+
+    def run_cell(self, *args: Any, **kwargs: Any) -> Any:
+        """So would `%%capture`."""
+        result = super().run_cell(*args, **kwargs)
+        if error := result.error_in_exec or result.error_before_exec:
+            raise error
+        return result
+
     def run_source(self, source: str, name: str) -> None:
         """Runs a cell and displays its last expression."""
         blank_lines = "\n" * (len(source) - len(source.lstrip("\n")))
         remember_source(name, Source(name, source))
+        head = _TIMED_HEAD.match(source)
+        _Compiler.timed = (name, head[0].count("\n")) if head else None
         tree = ast.parse(blank_lines + self.transform_cell(source.lstrip("\n")), name)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         self.events.trigger("pre_execute")

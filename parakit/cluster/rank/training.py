@@ -14,12 +14,13 @@ import torch
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from parakit.cluster.messages import Phase
+from parakit.cluster.messages import Changes, Phase
 from parakit.cluster.rank.frames import causes
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
 from parakit.cluster.rank.operations import Operations
-from parakit.cluster.rank.updates import GradientEdits, HandUpdates
+from parakit.cluster.rank.samples import digest
+from parakit.cluster.rank.updates import GradientEdits, HandUpdates, ParameterEdits, search
 from parakit.tensors.compat import steps
 
 
@@ -31,7 +32,9 @@ class Training:
         self._answers = link.inbox("step")
         self._counts: Counter[str] = Counter()
         self._by_hand, self._edits = HandUpdates(self._counts), GradientEdits()
+        self._parameters, self._passes = ParameterEdits(), 0
         self._mark_random_state()
+        self._let_go_before_swaps()
         steps.around_backward(self._backward)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
@@ -48,7 +51,9 @@ class Training:
 
     def begin(self, *, runs_code: bool) -> None:
         self._counts.clear()
-        self._by_hand.begin()
+        self._passes = 0
+        self._by_hand.mark()
+        self._parameters.mark()
         self._edits.mark()
         if runs_code:
             self._mark_random_state()
@@ -56,6 +61,11 @@ class Training:
     def progress(self) -> dict[str, int]:
         self._by_hand.count()
         return dict(self._counts) | self._edits.counts()
+
+    def changes(self) -> Changes:
+        """What has changed since the last optimizer step. It takes a while, so it is asked after a fault."""
+        draws = (torch.initial_seed(), digest(self._random_state)), digest(torch.get_rng_state())
+        return self._parameters.changes(self._edits.parameters())._replace(draws=draws)
 
     def phase(self, error: BaseException | None) -> Phase:
         """The part of a step that was broken off, if any."""
@@ -78,6 +88,8 @@ class Training:
     @contextmanager
     def _backward(self) -> Iterator[None]:
         self._counts["unfinished_backward"] += 1
+        if not self._passes:  # The search comes after the pass, which this rank alone may never finish.
+            self._parameters.watch(self._edits.parameters())
         yield
         self._counts["unfinished_backward"] -= 1
         self._counts["backward"] += 1
@@ -85,15 +97,23 @@ class Training:
 
     @atomic
     def _after_backward(self) -> None:
-        if not (steps.in_backward() or steps.is_tracing()):
-            self._by_hand.after_backward()
-            self._edits.mark()
+        if steps.in_backward() or steps.is_tracing():
+            return
+        self._by_hand.count()
+        self._passes += 1
+        by_hand = None
+        # A search takes milliseconds, so it is made at passes 1, 2, 4, 8 and so on, until there is a step.
+        if self._passes == 1 or (self._passes.bit_count() == 1 and not self._counts["step"]):
+            by_hand, others = search()
+            self._parameters.watch(others, without=by_hand)
+        self._by_hand.mark(by_hand)
+        self._edits.mark()
 
     @atomic
     def _before_step(self, *_: Any) -> None:
         if not self._counts["unfinished_step"] and threading.current_thread() is threading.main_thread():
             self._interrupts.check()
-            if self._operations.communicated:
+            if self._operations.communicated and not self._link.is_forked:
                 self._link.send("gate")
                 if not self._answers.get()[0]:
                     raise self._interrupts.stop()
@@ -107,7 +127,9 @@ class Training:
         self._counts["unfinished_step"] -= 1
         if not self._counts["unfinished_step"]:  # One optimizer may wrap another.
             self._counts["step"] += 1
-            self._by_hand.forget()
+            if not steps.in_backward():  # There each parameter has an optimizer of its own.
+                self._by_hand.after_step()
+                self._parameters.mark()
             self._interrupts.in_optimizer_step = False
             self._mark_random_state()
 
@@ -115,9 +137,25 @@ class Training:
         original = getattr(owner, method)
 
         @functools.wraps(original)
+        @atomic  # A call that was broken off halfway could be counted neither as made nor as not made.
         def counted(subject: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                self._counts[name] += counts(subject)
-            return original(subject, *args, **kwargs)
+            if torch.compiler.is_compiling():
+                return original(subject, *args, **kwargs)
+            amount, result = counts(subject), original(subject, *args, **kwargs)
+            self._counts[name] += amount
+            return result
 
         setattr(owner, method, counted)
+
+    def _let_go_before_swaps(self) -> None:
+        """`model.to(dtype)` swaps DTensors, and torch refuses to swap a tensor that has a weak reference."""
+        swap = torch.utils.swap_tensors
+
+        @functools.wraps(swap)
+        def swap_unwatched(*args: Any, **kwargs: Any) -> None:
+            self._by_hand.mark([])
+            self._parameters.mark([])
+            self._passes = 0
+            swap(*args, **kwargs)
+
+        torch.utils.swap_tensors = swap_unwatched

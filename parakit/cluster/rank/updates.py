@@ -1,94 +1,94 @@
-"""Notices changes of which no optimizer tells: `p -= lr * p.grad`, and clipped or scaled gradients."""
+"""Notices changes of which no optimizer tells: updates by hand, moving averages, and clipped gradients."""
 
 from __future__ import annotations
 
 import functools
 import gc
 import weakref
-from collections import Counter
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from parakit.cluster.messages import Changes
+from parakit.cluster.rank.samples import Mark, digest, gradient_of, sample
 from parakit.tensors.compat import steps
 
-_SAMPLE_SIZE = 256
 _SOUGHT = (Tensor, torch.optim.Optimizer)
 _PLAIN = (Tensor, nn.Parameter, DTensor)
 
 
-class _Mark(NamedTuple):
-    tensor: weakref.ref[Tensor]
-    version: int
-    values: Tensor | None  # A write through `.data` leaves the version as it is.
-    has_gradient: bool
-
-
 class HandUpdates:
-    """Compares trained tensors from one backward pass to the next, and counts what changed in a cell.
+    """Follows the tensors that are trained without an optimizer, from one backward pass to the next.
 
-    `update` counts the stretches in which any tensor changed; `updated` and `left_out` count, in those, the
-    tensors that did and the ones that had a gradient but did not.
+    Since the last optimizer step, `update` counts the stretches in which any of them changed; `updated` and
+    `left_out` count, in those, the tensors that did and the ones that had a gradient but did not.
     """
 
     def __init__(self, counts: Counter[str]) -> None:
         self._counts = counts
-        self._marks: list[_Mark] = []
-        self._passes = 0
-        self._let_go_before_swaps()
+        self._marks: list[tuple[Mark, bool]] = []  # with whether the tensor had a gradient
 
-    def begin(self) -> None:
-        self._passes = 0
-        self._mark(self._watched())
+    def mark(self, tensors: list[Tensor] | None = None) -> None:
+        """Starts a stretch, with these tensors or else the same ones."""
+        if tensors is None:
+            tensors = _living(mark for mark, _ in self._marks)
+        self._marks = [(Mark.of(each), _is_nonzero(gradient_of(each))) for each in tensors]
 
-    def after_backward(self) -> None:
-        if self._counts["step"]:
-            return
-        self.count()
-        self._passes += 1
-        # A search takes milliseconds, so a long loop gets one only at passes 1, 2, 4, 8 and so on.
-        self._mark(_without_optimizer() if self._passes.bit_count() == 1 else self._watched())
-
-    def forget(self) -> None:
-        """An optimizer has stepped. The cell is judged by that, and its further steps cost nothing here."""
-        self._marks = []
+    def after_step(self) -> None:
+        """Ranks that have stepped equally often are all past the updates before that."""
         for name in ("update", "updated", "left_out"):
             self._counts.pop(name, None)
+        self.mark()
 
     def count(self) -> None:
         updated = left_out = 0
-        for mark in self._marks:
+        for mark, had_gradient in self._marks:
             if (tensor := mark.tensor()) is None:
                 continue
-            if steps.version_of(tensor) != mark.version or _changed(mark.values, _sample(tensor)):
+            if steps.version_of(tensor) != mark.version or _was_written(mark, tensor):
                 updated += 1
-            elif mark.has_gradient:
+            elif had_gradient:
                 left_out += 1
         if updated:
             self._counts.update(update=1, updated=updated, left_out=left_out)
 
-    def _let_go_before_swaps(self) -> None:
-        """`model.to(dtype)` swaps DTensors, and torch refuses to swap a tensor that has a weak reference."""
-        swap = torch.utils.swap_tensors
 
-        @functools.wraps(swap)
-        def swap_unwatched(*args: Any, **kwargs: Any) -> None:
-            self._marks, self._passes = [], 0
-            swap(*args, **kwargs)
+class ParameterEdits:
+    """Follows all other parameters, since the last optimizer step: those that it trains, and frozen ones."""
 
-        torch.utils.swap_tensors = swap_unwatched
+    def __init__(self) -> None:
+        self._marks: list[Mark] = []
 
-    def _watched(self) -> list[Tensor]:
-        return [tensor for mark in self._marks if (tensor := mark.tensor()) is not None]
+    def watch(self, tensors: Iterable[Tensor], *, without: Iterable[Tensor] = ()) -> None:
+        unwanted = set(map(id, without))
+        self._marks = [mark for mark in self._marks if id(mark.tensor()) not in unwanted]
+        known = set(map(id, _living(self._marks)))
+        self._marks += [Mark.of(each) for each in tensors if id(each) not in known]
 
-    def _mark(self, tensors: list[Tensor]) -> None:
-        self._marks = [
-            _Mark(weakref.ref(each), steps.version_of(each), _sample(each), _is_nonzero(_gradient(each)))
-            for each in tensors
-        ]
+    def mark(self, tensors: list[Tensor] | None = None) -> None:
+        self._marks = list(map(Mark.of, _living(self._marks) if tensors is None else tensors))
+
+    def changes(self, optimized: Iterable[Tensor]) -> Changes:
+        gc.collect()  # A dead model that only this rank still holds would make it look unlike the others.
+        found, owned = Changes(defaultdict(Counter), defaultdict(Counter)), set(map(id, optimized))
+        for mark in self._marks:
+            if (tensor := mark.tensor()) is None:
+                continue
+            kind = (id(tensor) in owned, tuple(tensor.shape), str(tensor.dtype))
+            if isinstance(tensor, DTensor) and not all(each.is_replicate() for each in tensor.placements):
+                found.shards[kind].update(
+                    held=1,
+                    edits=steps.version_of(tensor) - mark.version,
+                    readable=mark.values is not None,
+                    written=_was_written(mark, tensor),
+                )
+            elif None not in (before := digest(mark.values), now := digest(sample(tensor))):
+                found.copies[kind, before][now] += 1
+        return found
 
 
 class GradientEdits:
@@ -106,6 +106,9 @@ class GradientEdits:
 
         torch.optim.Optimizer.add_param_group = add_watched  # type: ignore[method-assign, assignment]
 
+    def parameters(self) -> list[Tensor]:
+        return _parameters_of(list(self._optimizers))
+
     def mark(self) -> None:
         self._marks = self._gradients()
 
@@ -120,48 +123,40 @@ class GradientEdits:
     def _gradients(self) -> dict[int, tuple[int, int] | None]:
         """The identity and version of each parameter's gradient."""
         return {
-            id(param): None if (grad := _gradient(param)) is None else (id(grad), steps.version_of(grad))
-            for optimizer in list(self._optimizers)
-            for group in optimizer.param_groups
-            for param in group["params"]
+            id(param): None if (grad := gradient_of(param)) is None else (id(grad), steps.version_of(grad))
+            for param in self.parameters()
         }
 
 
-def _without_optimizer() -> list[Tensor]:
-    """The tensors of this process that have a gradient and belong to no optimizer."""
+def search() -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors of this process that have a gradient and no optimizer, and all other parameters."""
     everything = [each for each in gc.get_objects() if issubclass(type(each), _SOUGHT)]
-    owned = {
-        id(param)
-        for each in everything
-        if isinstance(each, torch.optim.Optimizer)
-        for group in vars(each).get("param_groups", ())
-        for param in group["params"]
-    }
-    tensors = [each for each in everything if type(each) in _PLAIN and id(each) not in owned]
-    return [each for each in tensors if _gradient(each) is not None]
+    owned = set(map(id, _parameters_of(each for each in everything if not issubclass(type(each), Tensor))))
+    by_hand, others = [], []
+    for each in everything:
+        if type(each) not in _PLAIN:
+            continue
+        if id(each) not in owned and gradient_of(each) is not None:
+            by_hand.append(each)
+        elif id(each) in owned or isinstance(each, nn.Parameter):
+            others.append(each)
+    return by_hand, others
 
 
-def _gradient(tensor: Tensor) -> Tensor | None:
-    return tensor.grad if tensor.is_leaf else None
+def _parameters_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[Tensor]:
+    groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
+    return list({id(param): param for group in groups for param in group["params"]}.values())
+
+
+def _living(marks: Iterable[Mark]) -> list[Tensor]:
+    return [tensor for mark in marks if (tensor := mark.tensor()) is not None]
 
 
 def _is_nonzero(tensor: Tensor | None) -> bool:
-    sample = _sample(tensor)
-    return sample is not None and any(sample.tolist())
+    values = sample(tensor)
+    return values is not None and digest(values) is not None and any(values.tolist())
 
 
-@torch.no_grad()
-def _sample(tensor: Tensor | None) -> Tensor | None:
-    """A host copy of evenly spaced elements of what this rank holds, if they can be read."""
-    with suppress(RuntimeError):  # Such as after a CUDA error. Looking on must not end the rank.
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        if local is not None and steps.is_readable(local) and not steps.is_tracing():
-            spaced = local.reshape(-1)[:: local.numel() // _SAMPLE_SIZE | 1]
-            return spaced.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return None
-
-
-def _changed(before: Tensor | None, now: Tensor | None) -> bool:
-    if before is None or now is None:
-        return False
-    return not torch.equal(before.view(torch.uint8), now.view(torch.uint8))  # By bits, for NaN's sake.
+def _was_written(mark: Mark, tensor: Tensor) -> bool:
+    before, now = digest(mark.values), digest(sample(tensor))
+    return None not in (before, now) and before != now

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -81,6 +82,35 @@ class PythonWork(dist.Work):
 
     def _source_rank(self) -> int:
         return self.source_rank()
+
+
+def wait_first(future: Any, wait: Callable[[], None]) -> None:
+    """Has Python code call `wait` before it waits for this future, or for one that is made from it.
+
+    torch waits for a future in C++, where nothing can see it or interrupt it.
+    """
+    _watch_futures()[future] = [wait]
+
+
+@functools.cache
+def _watch_futures() -> weakref.WeakKeyDictionary[Any, list[Callable[[], None]]]:
+    waits: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
+    core: Any = torch._C
+    stock_wait, stock_then, stock_collect = core.Future.wait, core.Future.then, core._collect_all
+
+    def made_from(sources: list[Any], future: Any) -> Any:
+        waits[future] = [each for source in sources if source is not None for each in waits.get(source, ())]
+        return future
+
+    def wait(future: Any) -> Any:
+        for each in () if future.done() else waits.get(future, ()):
+            each()
+        return stock_wait(future)
+
+    core.Future.wait = wait
+    core.Future.then = lambda future, callback: made_from([future], stock_then(future, callback))
+    core._collect_all = lambda futures: made_from(futures, stock_collect(futures))
+    return waits
 
 
 def method_of(group: dist.ProcessGroup, name: str) -> Callable[..., Any]:

@@ -59,6 +59,13 @@ def around_backward(context: Callable[[], AbstractContextManager[None]]) -> None
     torch.autograd._engine_run_backward = wrapped
 
 
+def reshard_fsdp(modules: list[FSDPModule]) -> None:
+    """Puts FSDP2 units' sharded parameters back, without a collective. A backward can still follow."""
+    for module in modules:
+        if module._get_fsdp_state()._is_root is not None:
+            module.reshard()
+
+
 def reset_fsdp(modules: list[FSDPModule], *, keep_gradients: bool) -> None:
     """Returns FSDP2 units to their state between steps, without a collective."""
     started = [module for module in modules if module._get_fsdp_state()._is_root is not None]

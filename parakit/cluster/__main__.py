@@ -11,9 +11,9 @@ import socket
 import sys
 import time
 
-from parakit.cluster import handshake
-from parakit.cluster.handshake import Hello, Proofs
-from parakit.cluster.keeper import Child, preload
+from parakit.cluster.launching import handshake
+from parakit.cluster.launching.handshake import Hello, Proofs
+from parakit.cluster.launching.keeper import Child, preload
 from parakit.cluster.wire import Channel
 from parakit.errors import ParakitError
 

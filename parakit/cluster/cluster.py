@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from parakit.cluster.cell_names import current_cell
 from parakit.cluster.diagnosis import ClusterStatus
 from parakit.cluster.hub import Launcher
-from parakit.cluster.local import LocalLauncher
+from parakit.cluster.launching.local import LocalLauncher
 from parakit.cluster.messages import Settings
 from parakit.cluster.record import CollectiveRecord
 from parakit.cluster.session import Session
@@ -90,7 +90,7 @@ class Cluster:
         Both sides prove that they hold the secret in `secret_file`, which by default is
         `~/.config/parakit/secret` and is made on first use. Either side may start first.
         """
-        from parakit.cluster.remote import RemoteLauncher
+        from parakit.cluster.launching.remote import RemoteLauncher
 
         settings = _settings(world_size, device, share_gpu, guard, threads)
         cluster = cls.__new__(cls)

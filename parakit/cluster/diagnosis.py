@@ -62,7 +62,13 @@ def _waiting(referee: Referee, call: Call) -> str:
 
 @dataclass(frozen=True, repr=False)
 class ClusterStatus:
-    """What each rank is doing (`states`), whom it waits for (`waits_for`), and any reason to restart."""
+    """What each rank is doing (`states`), whom it waits for (`waits_for`), and any `refusal` of collectives.
+
+    >>> with pk.Cluster(2) as cluster:
+    ...     status = cluster.status()
+    >>> status.states, status.waits_for, status.refusal
+    ({0: 'idle', 1: 'idle'}, {}, None)
+    """
 
     states: dict[int, str]
     waits_for: dict[int, tuple[int, ...]]

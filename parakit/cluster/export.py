@@ -18,7 +18,6 @@ from parakit.errors import ParakitError
 _SKIPPING_TAGS = {"no-export", "raises-exception"}
 # Magics that run their code once and only watch it.
 _TIMING = re.compile(r"^(%%(time|capture)\b.*\n|%time +)", re.MULTILINE)
-_RANK_WORK = ("push", "run", "execute")
 _OPENING = '''"""From a notebook. Run it with: torchrun --standalone --nproc-per-node {size} SCRIPT"""
 
 import os
@@ -117,7 +116,7 @@ class _Reader:
         self.parts = [_Part(None, "N", False, [], [])]
         self._open = list(self.parts)  # The last is the one that `%%ranks` runs on.
         self._clusters: set[str] = set()
-        self._helpers: set[str] = set()  # the notebook's functions and classes that use a cluster
+        self._functions: dict[str, str] = {}  # the notebook's, and its classes
         self._definitions = Definitions(values)
 
     def read(self, source: str, where: str) -> None:
@@ -142,12 +141,10 @@ class _Reader:
         calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
         for call in calls if not isinstance(statement, ast.FunctionDef | ast.ClassDef) else ():
             owner, _, method = ast.unparse(call.func).rpartition(".")
-            if method in ("run_cell_magic", "run_line_magic") and self._mentions_ranks(call):
+            if self._hides_rank_work(call):
                 raise ParakitError(
-                    f"what runs on the ranks under %{ast.unparse(call.args[0])[1:-1]} is not exported."
+                    "what runs on the ranks from inside a function or a magic is not exported."
                 )
-            if (owner or method) in self._helpers:
-                raise ParakitError(f"{ast.unparse(call.func)}() works on the ranks from inside a function.")
             if method == "Cluster" or (method == "attach" and owner.endswith("Cluster")):
                 targets = list(statement.targets) if isinstance(statement, ast.Assign) else []
                 targets += [item.optional_vars for item in getattr(statement, "items", ())]
@@ -156,20 +153,27 @@ class _Reader:
                 self._begin_part(owner, call, self._part_of(owner))
             elif owner in self._clusters and method == "close":
                 self._open = [part for part in self._open if part.variable != owner]
-            elif owner in self._clusters and method in _RANK_WORK:
+            elif owner in self._clusters and method in ("push", "run", "execute"):
                 if getattr(statement, "value", None) is not call:
                     raise ParakitError(f"{owner}.{method}() is exported only as a statement of its own.")
                 self._add_call(owner, method, call, where)
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            self._helpers.discard(statement.name)
-            self._helpers |= {statement.name} if self._mentions_ranks(statement) else set()
+            self._functions[statement.name] = ast.unparse(statement)
         self._definitions.note(statement, python)
 
-    def _mentions_ranks(self, node: ast.AST) -> bool:
-        """Whether this code, or code in its strings, could run something on the ranks."""
-        calls = [f"{cluster}.{method}" for cluster in self._clusters for method in _RANK_WORK]
-        pattern = "|".join(["%%ranks", *(rf"\b{re.escape(call)}\(" for call in [*calls, *self._helpers])])
-        return bool(re.search(pattern, ast.unparse(node).replace("\\n", " ")))
+    def _hides_rank_work(self, call: ast.Call) -> bool:
+        """Whether a magic, or a function or class of the notebook's, could run something on the ranks."""
+        name, code = ast.unparse(call.func), ast.unparse(call).replace("\\n", " ")
+        if name not in self._functions and not name.endswith(("run_cell_magic", "run_line_magic")):
+            return False
+        unread = dict(self._functions)
+        while called := [each for each in unread if re.search(rf"\b{each}\(", code)]:
+            code = "\n".join([code, *map(unread.pop, called)])
+        is_handed_one = not self._clusters.isdisjoint(map(ast.unparse, call.args))
+        owners = [r"\w+"] if is_handed_one else map(re.escape, self._clusters)
+        return "%%ranks" in code or any(
+            re.search(rf"\b{each}\.(push|run|execute)\(", code) for each in owners
+        )
 
     def _begin_part(self, variable: str | None, call: ast.Call, earlier: _Part | None = None) -> None:
         size = earlier.size if earlier else "N"

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from parakit.cluster.diagnosis import ClusterStatus, diagnose, status_of
 from parakit.cluster.job import Job
 from parakit.cluster.messages import Call, Outcome, Output, Settings
+from parakit.cluster.output.transcript import Transcript
 from parakit.cluster.referee import Referee
 from parakit.cluster.store import KeyStore
-from parakit.cluster.transcript import Transcript
 from parakit.cluster.wire import Keys, Peer
 
 Value = TypeVar("Value")

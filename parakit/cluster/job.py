@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from parakit.cluster.diagnosis import diagnose
-from parakit.cluster.messages import Call, Outcome
+from parakit.cluster.messages import Call, Failure, Outcome
+from parakit.cluster.output.transcript import Transcript
 from parakit.cluster.referee import Referee
-from parakit.cluster.transcript import Transcript
 
 # After a fault the other ranks get this long to reach a collective, where they stop cleanly.
 _GRACE_SECONDS = 1.0
@@ -53,6 +53,18 @@ class Job:
     @property
     def failed(self) -> bool:
         return self._stop_at is not None or any(outcome.stopped for outcome in self.outcomes.values())
+
+    @property
+    def root_causes(self) -> dict[int, Failure]:
+        """The failures that do not follow from another."""
+        return {
+            rank: each.failure for rank, each in self.outcomes.items() if each.failure and not each.stopped
+        }
+
+    @property
+    def broke_a_pass(self) -> bool:
+        """Whether the fault itself was in a forward or a backward."""
+        return any(self.outcomes[rank].phase for rank in self.root_causes or self.outcomes)
 
     def allows(self, calls: list[Call]) -> bool:
         """Whether a complete collective may run. A stopping job lets the ranks draw level, and no more."""

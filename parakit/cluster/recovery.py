@@ -1,17 +1,17 @@
-"""After a fault: decide whether the ranks' state can be trusted, repair it, and word the error."""
+"""After a fault: decide whether the ranks' state can be trusted, and repair it."""
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
 from itertools import combinations
 from typing import Any
 
-from parakit.cluster.diagnosis import by_text, listing
+from parakit.cluster.diagnosis import by_text
 from parakit.cluster.errors import RankError
 from parakit.cluster.hub import Hub
 from parakit.cluster.job import Job
-from parakit.cluster.messages import Changes, Failure, Repair
+from parakit.cluster.messages import Changes, Repair
+from parakit.cluster.report import error_of
 from parakit.geometry.text import format_ranks
 
 
@@ -19,7 +19,7 @@ async def recover(hub: Hub, job: Job, *, on_gpu: bool) -> RankError | None:
     """None after a job that went well. Otherwise its error, once the ranks are repaired or refused."""
     if not job.failed:
         return None
-    dead, repair = sorted(hub.deaths.keys() & job.ranks), _repair_for(job)
+    repair = _repair_for(hub, job)
     if reason := _beyond_repair(hub, job, repair, on_gpu):
         hub.refuse(reason)
     changes = await _ask(hub, job, job.ranks, "changes") if len(job.ranks) > 1 else {}
@@ -28,16 +28,7 @@ async def recover(hub: Hub, job: Job, *, on_gpu: bool) -> RankError | None:
     repair = repair._replace(rewind=repair.reset or _drew_unevenly(changes))
     if any(repair):
         await _ask(hub, job, tuple(range(hub.settings.world_size)), "repair", repair, job.ranks)
-    cause, at_fault = _cause(hub, job, dead)
-    parts = [cause, _follow_on(hub, job, at_fault), _state(hub, job, repair)]
-    text = "\n\n".join(filter(None, parts))
-    return RankError(
-        text,
-        ranks=at_fault,
-        tracebacks={rank: each.failure.traceback for rank, each in job.outcomes.items() if each.failure},
-        needs_restart=hub.refusal is not None,
-        interrupted=job.interrupts > 0,
-    )
+    return error_of(hub, job, repair)
 
 
 async def _ask(hub: Hub, job: Job, ranks: tuple[int, ...], *request: Any) -> dict[int, Any]:
@@ -49,10 +40,6 @@ async def _ask(hub: Hub, job: Job, ranks: tuple[int, ...], *request: Any) -> dic
         if outcome.failure:
             hub.refuse(f"Rank {rank} could not be repaired: {outcome.failure.summary}")
     return {} if hub.refusal else {rank: outcome.value for rank, outcome in sorted(outcomes.items())}
-
-
-def _root_causes(job: Job) -> dict[int, Failure]:
-    return {rank: each.failure for rank, each in job.outcomes.items() if each.failure and not each.stopped}
 
 
 def _counts(job: Job, name: str) -> dict[int, int]:
@@ -68,20 +55,16 @@ def _listed(job: Job, name: str) -> str:
     return "; ".join(f"{count} on {format_ranks(ranks)}" for count, ranks in counts.items())
 
 
-def _broke_a_pass(job: Job) -> bool:
-    """Whether the fault itself was in a forward or a backward."""
-    return any(job.outcomes[rank].phase for rank in _root_causes(job) or job.outcomes)
-
-
-def _repair_for(job: Job) -> Repair:
+def _repair_for(hub: Hub, job: Job) -> Repair:
     phases = {rank: outcome.phase for rank, outcome in job.outcomes.items()}
     # A rank that was merely stopped in its forward has not touched a gradient.
     clear = (
-        _broke_a_pass(job)
+        job.broke_a_pass
         or "backward" in phases.values()
         or any(_differ(job, name) for name in ("backward", "zero_grad", "fewest_edits", "most_edits"))
     )
-    return Repair(reset=clear or any(phases.values()), clear_gradients=clear, reshard=job.communicated)
+    reshard = job.communicated or hub.settings.world_size == 1
+    return Repair(reset=clear or any(phases.values()), clear_gradients=clear, reshard=reshard)
 
 
 def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | None:
@@ -109,7 +92,7 @@ def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | No
 
 def _edited_unevenly(job: Job, changes: dict[int, Changes]) -> str | None:
     """Names parameters that some ranks have changed since the last optimizer step, and others not."""
-    failures = _root_causes(job)
+    failures = job.root_causes
     alike = {(each.summary, each.frames) for each in failures.values()}
     if len(failures) == len(job.ranks) and len(alike) == 1 and not _differ(job, "backward"):
         return None  # They all got equally far.
@@ -140,54 +123,3 @@ def _drew_unevenly(changes: dict[int, Changes]) -> bool:
     """Whether ranks that drew the same random numbers no longer would."""
     draws = {each.draws for each in changes.values()}
     return len(draws) > len({before for before, _ in draws})
-
-
-def _cause(hub: Hub, job: Job, dead: list[int]) -> tuple[str, list[int]]:
-    if dead:
-        causes = by_text({rank: hub.deaths[rank].cause for rank in dead})
-        lines = [f"{format_ranks(ranks)} {_plural(cause, ranks)}." for cause, ranks in causes.items()]
-        if words := hub.deaths[dead[0]].last_words.strip("\n"):
-            lines += ["", f"The last that rank {dead[0]} wrote to stderr:", textwrap.indent(words, "  ")]
-        return "\n".join(lines), dead
-    if job.diagnosis:
-        return job.diagnosis, sorted(job.at_fault)
-    failures = _root_causes(job)
-    if not failures:
-        places = {rank: each.failure.line for rank, each in job.outcomes.items() if each.failure}
-        return "\n\n".join(filter(None, ["Interrupted.", listing(places)])), sorted(places)
-    groups = by_text({rank: f"{each.summary}\n\n{each.frames}".rstrip() for rank, each in failures.items()})
-    blocks, shown = [], set()
-    for text, ranks in groups.items():
-        failure = failures[ranks[0]]
-        blocks.append(f"{format_ranks(ranks)} raised {failure.summary if failure.frames in shown else text}")
-        shown.add(failure.frames)
-    return "\n\n".join(blocks), sorted(failures)
-
-
-def _plural(cause: str, ranks: list[int]) -> str:
-    return cause.replace("was ", "were ", 1) if len(ranks) > 1 else cause
-
-
-def _follow_on(hub: Hub, job: Job, at_fault: list[int]) -> str:
-    """The errors that only follow from the first, folded into a line."""
-    stopped = [rank for rank, each in job.outcomes.items() if each.failure and rank not in at_fault]
-    lines = [f"Stopped because of this: {format_ranks(stopped)}."] if stopped else []
-    if hub.unresponsive:
-        lines.append(f"Still busy: {format_ranks(hub.unresponsive)}.")
-    return "\n".join(lines)
-
-
-def _state(hub: Hub, job: Job, repair: Repair) -> str:
-    if hub.refusal:
-        told = any(hub.refusal in failure.summary for failure in _root_causes(job).values())
-        return "" if told else f"{hub.refusal} Until then, cluster.pull() still reads the living ranks."
-    if repair.clear_gradients and not _broke_a_pass(job):
-        return (
-            "Some ranks had gone on to change their gradients, so all gradients were cleared on every rank, "
-            "those of earlier backward passes too. Everything else is kept."
-        )
-    if repair.clear_gradients:
-        return "The step is undone: its gradients were cleared on every rank. Everything else is kept."
-    if any(outcome.stopped for outcome in job.outcomes.values()) or job.diagnosis:
-        return "The ranks are free again, with their variables and gradients."
-    return ""

@@ -12,10 +12,10 @@ from parakit.cluster.diagnosis import ClusterStatus
 from parakit.cluster.errors import RankError
 from parakit.cluster.hub import Hub, Launcher, on_hub
 from parakit.cluster.messages import RUNS_CODE, Settings
+from parakit.cluster.output.screens import screen_for
+from parakit.cluster.output.transcript import Transcript
 from parakit.cluster.record import CollectiveRecord
 from parakit.cluster.recovery import recover
-from parakit.cluster.screens import screen_for
-from parakit.cluster.transcript import Transcript
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_ranks
 

@@ -1,4 +1,5 @@
 import pytest
+from torch.distributed.fsdp import FSDPModule
 
 import parakit as pk
 from tests.cluster.kernel import PATIENCE, Kernel
@@ -19,7 +20,9 @@ def cluster(shared_cluster, monkeypatch):
     """Four ranks that can communicate. They may hold variables from earlier tests."""
     for name in WAITS_FOR_LATE_RANKS:
         monkeypatch.setattr(name, PATIENCE / 2)
-    if shared_cluster.status().refusal or shared_cluster.world_size != 4:
+    # Where torch cannot reset FSDP2, a model left by an earlier test would turn a repair into a refusal.
+    spoilt = shared_cluster.status().refusal or not hasattr(FSDPModule, "reset_iter_state")
+    if spoilt or shared_cluster.world_size != 4:
         shared_cluster.restart(4)
     return shared_cluster
 

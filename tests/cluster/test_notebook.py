@@ -52,6 +52,14 @@ def test_one_rank_raises_while_the_others_wait(kernel):
     assert kernel.run("%%ranks\nx.item()").stdout == "[ranks 0–3] 1.0\n"
 
 
+@pytest.mark.parametrize("head", ["%%time\n%%ranks", "%%ranks\n%%time"])
+def test_a_timed_cell_fails_with_its_source(kernel, head):
+    error = kernel.fail(f"{head}\nimport sys\nif rank == 1: sys.exit(2)\ndist.barrier()")
+    assert error.startswith("RankError: rank 1 raised SystemExit: 2")
+    assert "if rank == 1: sys.exit(2)" in next(line for line in error.splitlines() if "-->" in line)
+    assert kernel.run(SUMS).stdout == RIGHT_SUMS
+
+
 def test_a_notebook_function_fails_with_its_source(kernel):
     error = kernel.fail("def divide():\n    return 1 / rank\ncluster.run(divide)")
     assert "line 2, in divide" in error

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from parakit.cluster.diagnosis import diagnose
 from parakit.cluster.messages import Call, Output, Signature
+from parakit.cluster.output.transcript import fold, visible
 from parakit.cluster.referee import Referee
-from parakit.cluster.transcript import fold, visible
 
 RANKS = (0, 1, 2, 3)
 GROUPS = [RANKS, (0, 1), (2, 3), (0, 2), (1, 3)]

@@ -3,13 +3,11 @@
 import pytest
 
 import parakit as pk
-from tests.cluster.kernel import wait_until
 from tests.cluster.test_faults import assert_communicates
 
 ADD = """
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from parakit.cluster.rank.threads import _waits_for_work as idle
 pool, late = ThreadPoolExecutor(1), threading.Event()
 def add(value, fails=False, slow=False):
     x = torch.ones(1) * value
@@ -35,9 +33,17 @@ def test_a_failed_cells_thread_never_pairs_with_a_later_cell(threads, slow):
     threads.execute("late.set(); rank and stale.exception(); total = add(1000)")
     assert threads.pull("total") == [4000] * 4
     assert all("has failed" in each for each in threads.pull("str(stale.exception())", ranks=[1, 2, 3]))
-    wait_until(lambda: all(threads.pull("idle(next(iter(pool._threads)))")))
     threads.execute("total = pool.submit(add, 10).result()")
     assert threads.pull("total") == [40] * 4
+
+
+def test_a_thread_that_a_failed_cell_started_on_some_ranks_is_cancelled(threads):
+    with pytest.raises(pk.RankError, match="rank 0 raised"):
+        threads.execute(
+            "1 / rank; thread = threading.Thread(target=add, args=(1, False, True)); thread.start()"
+        )
+    threads.execute("late.set(); total = thread.join() or add(1000) if rank else add(1000)")
+    assert threads.pull("total") == [4000] * 4
 
 
 def test_a_thread_that_waits_for_the_cells_call_does_not_stop_the_cell(threads):

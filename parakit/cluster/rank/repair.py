@@ -19,25 +19,26 @@ def reshard_models() -> None:
 
     An optimizer that was made from those would never train them.
     """
-    steps.reshard_fsdp([each for each in gc.get_objects() if issubclass(type(each), FSDPModule)])
+    steps.reshard_fsdp(_living(FSDPModule)[FSDPModule])
 
 
 def reset_models(*, clear_gradients: bool) -> None:
     """Resets every model of this process, whichever variable holds it. Nothing here communicates."""
     gc.collect()
-    everything = gc.get_objects()
-
-    def living(kind: type) -> list[Any]:
-        return [each for each in everything if issubclass(type(each), kind)]
-
-    if living(FullyShardedDataParallel):
+    living = _living(FullyShardedDataParallel, FSDPModule, DistributedDataParallel, torch.Tensor)
+    if living[FullyShardedDataParallel]:
         raise ParakitError("FullyShardedDataParallel (FSDP1) cannot be reset; fully_shard (FSDP2) can.")
-    steps.reset_fsdp(living(FSDPModule), keep_gradients=not clear_gradients)
+    steps.reset_fsdp(living[FSDPModule], keep_gradients=not clear_gradients)
     if clear_gradients:
         # FSDP2 has two of each parameter, and a gradient left on either would be added to the next.
-        for tensor in living(torch.Tensor):
+        for tensor in living[torch.Tensor]:
             if tensor.requires_grad and tensor.is_leaf:
                 tensor.grad = None
-    for ddp in living(DistributedDataParallel):
+    for ddp in living[DistributedDataParallel]:
         steps.reset_ddp(ddp)
     recovery.reset_after_fault()
+
+
+def _living(*kinds: type) -> dict[type, list[Any]]:
+    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    return {kind: [each for each in found if issubclass(type(each), kind)] for kind in kinds}

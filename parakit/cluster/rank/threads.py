@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from parakit.tensors.collector import collector_paused
 from parakit.tensors.compat import steps
 
 
@@ -41,24 +41,28 @@ class Origins:
     def __init__(self) -> None:
         self._cell = 0
         self._earlier: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
+        self._task = threading.local()
+        submit: Callable[..., Any] = ThreadPoolExecutor.submit
+
+        @functools.wraps(submit)
+        def submit_noted(pool: ThreadPoolExecutor, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return submit(pool, self._run_task, self.current(), fn, *args, **kwargs)
+
+        ThreadPoolExecutor.submit = submit_noted  # type: ignore[method-assign, assignment]
 
     def begin(self, cell: int) -> None:
         for thread in user_threads():
-            if _waits_for_work(thread):
-                self._earlier.pop(thread, None)
-            else:
-                self._earlier.setdefault(thread, self._cell)
+            self._earlier.setdefault(thread, self._cell)
         self._cell = cell
 
     def current(self) -> int:
         """The cell of this thread, or 0 for a background save, which starts on all ranks or on none."""
         thread = threading.current_thread()
-        return 0 if thread.name == "parakit-save" else self._earlier.get(thread, self._cell)
+        if thread.name == "parakit-save":
+            return 0
+        return getattr(self._task, "cell", self._earlier.get(thread, self._cell))
 
-
-def _waits_for_work(thread: threading.Thread) -> bool:
-    """Whether this is an idle worker of a ThreadPoolExecutor, which the next cell may use afresh."""
-    with collector_paused():  # See frames.main_threads_line.
-        frame = sys._current_frames().get(thread.ident or 0)
-        name = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
-    return name == ("concurrent.futures.thread", "_worker")
+    def _run_task(self, cell: int, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A pool's worker serves one cell after another."""
+        self._task.cell = cell
+        return fn(*args, **kwargs)

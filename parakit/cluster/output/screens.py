@@ -12,7 +12,7 @@ from typing import Any
 from parakit.cluster.cell_names import current_shell
 from parakit.cluster.diagnosis import by_text
 from parakit.cluster.messages import Output
-from parakit.cluster.transcript import Folded, Transcript, fold, visible
+from parakit.cluster.output.transcript import Folded, Transcript, fold, visible
 
 _LIVE_LINES = 200
 _LIVE_CHARACTERS = 20_000

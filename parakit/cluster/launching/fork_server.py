@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 
-from parakit.cluster.keeper import Child, preload
+from parakit.cluster.launching.keeper import Child, preload
 from parakit.cluster.wire import Channel
 
 _POLL_SECONDS = 0.05

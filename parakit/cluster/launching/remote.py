@@ -10,9 +10,9 @@ import socket
 import sys
 from contextlib import suppress
 
-from parakit.cluster import handshake
-from parakit.cluster.handshake import Hello, Proofs
 from parakit.cluster.hub import Connections
+from parakit.cluster.launching import handshake
+from parakit.cluster.launching.handshake import Hello, Proofs
 from parakit.cluster.messages import Settings
 from parakit.cluster.wire import Keys
 from parakit.errors import ParakitError

@@ -19,7 +19,9 @@ from parakit.errors import ParakitError
 # Libraries read these as they load, so a change needs a new fork server.
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "OMP_", "MKL_", "OPENBLAS", "CUDA", "LD_", "MALLOC", "TQDM")
 _MOST_RANKS = 128
-_START = "import sys; sys.path[:] = sys.argv[3:]; from parakit.cluster.fork_server import main; main()"
+_START = (
+    "import sys; sys.path[:] = sys.argv[3:]; from parakit.cluster.launching.fork_server import main; main()"
+)
 
 
 class _ForkServer:

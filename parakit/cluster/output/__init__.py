@@ -1,0 +1,1 @@
+"""What the ranks print, as the notebook or the terminal shows it."""

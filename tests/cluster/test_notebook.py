@@ -56,7 +56,7 @@ def test_one_rank_raises_while_the_others_wait(kernel):
 def test_a_timed_cell_fails_with_its_source(kernel, head):
     error = kernel.fail(f"{head}\nimport sys\nif rank == 1: sys.exit(2)\ndist.barrier()")
     assert error.startswith("RankError: rank 1 raised SystemExit: 2")
-    assert "if rank == 1: sys.exit(2)" in next(line for line in error.splitlines() if "-->" in line)
+    assert "if rank == 1: sys.exit(2)" in [line for line in error.splitlines() if "-->" in line][-1]
     assert kernel.run(SUMS).stdout == RIGHT_SUMS
 
 

@@ -22,6 +22,10 @@ TOPICS = {
 }
 
 
+# Users get these from a call, so how they are constructed is no promise.
+RESULTS = {"Checkpoint", "Diff", "DryRun", "LoadPlan", "SavePlan"}
+
+
 def members(owner: type) -> Iterator[tuple[str, Any]]:
     """The public methods and properties that a class itself defines."""
     for name, member in vars(owner).items():
@@ -40,7 +44,8 @@ def call_of(name: str, value: Any) -> str:
         return name
     signature = inspect.signature(value)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
-    return f"{name}{signature.replace(parameters=parameters, return_annotation=signature.empty)}"
+    text = str(signature.replace(parameters=parameters, return_annotation=signature.empty))
+    return name + re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text).replace("<factory>", "{}")
 
 
 def one_line(member: Any) -> str:
@@ -52,7 +57,8 @@ def entry(name: str) -> str:
     text = re.sub(
         r"^>>> .*(?:\n.+)*", r"```pycon\n\g<0>\n```", inspect.getdoc(value) or "", flags=re.MULTILINE
     )
-    parts = [f"### {name}", f"```python\n{call_of(f'pk.{name}', value)}\n```", text]
+    call = f"pk.{name}" if name in RESULTS else call_of(f"pk.{name}", value)
+    parts = [f"### {name}", f"```python\n{call}\n```", text]
     if inspect.isclass(value):
         parts.append(
             "\n".join(
@@ -66,7 +72,8 @@ def entry(name: str) -> str:
 def page() -> str:
     parts = [
         "# API reference",
-        "Everything public is an attribute of `parakit`, imported here as `pk`; its submodules are not. "
+        "What this page names is public, as an attribute of `parakit`, imported here as `pk`. Its submodules "
+        "are not, nor is the constructor of a class that is shown without one. "
         "`make record` writes this page from the docstrings, and `make test` runs their examples.",
     ]
     for room, topic in TOPICS.items():

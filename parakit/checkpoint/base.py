@@ -76,7 +76,7 @@ class Checkpoint(Source):
         return self._backend.verify(progress=progress)
 
     def chunks(self, name: str) -> Chunks:
-        """The pieces that a tensor is stored in. Its `len` is their number."""
+        """The chunks that a tensor is stored in: `ranks[i]` wrote `boxes[i]`, and `len` counts them."""
         return self._backend.chunks(name)
 
     def file_of(self, name: str, chunk: int) -> str:

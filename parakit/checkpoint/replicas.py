@@ -16,7 +16,7 @@ from parakit.checkpoint.peers import Peers
 from parakit.checkpoint.state.outline import PER_RANK_HINT
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
-from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.geometry.spec import ModelSpecs, TensorSpec, shards_of
 
 _MOST_NAMES_SHOWN = 5
 
@@ -29,7 +29,7 @@ class Replicas:
     ) -> None:
         @cache
         def teams_of(spec: TensorSpec) -> list[tuple[Box, bytes]]:
-            shards = spec.shards()
+            shards = shards_of(spec)
             shared = (index for index in shards.held_by(rank).tolist() if shards.replica_counts[index] > 1)
             return [
                 (shards.boxes[index], xxh3_64_digest(shards.holders(index).tobytes())) for index in shared

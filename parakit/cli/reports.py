@@ -10,6 +10,7 @@ import numpy as np
 from parakit.cli.output import jsonable, print_line, print_table
 from parakit.cli.targets import describe_layout
 from parakit.geometry.text import format_bytes, format_count
+from parakit.planning.load_plan import transfer_of
 
 if TYPE_CHECKING:
     from parakit.checkpoint.backend import Backend
@@ -70,7 +71,7 @@ def _cut(text: str) -> str:
 def costs_of(plan: LoadPlan) -> dict[str, Any]:
     """Reads, bytes needed and bytes read: in all, by rank and by tensor."""
     columns = ("reads", "bytes", "bytes_read")
-    transfers = {name: plan.transfer(name) for name in plan.stored_names}
+    transfers = {name: transfer_of(plan, name) for name in plan.stored_names}
     tables = {
         transfer: np.stack(
             [

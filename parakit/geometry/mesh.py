@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ Axes = str | Sequence[str] | None
 class Mesh:
     """Ranks on named axes, filled in row-major order. It needs no process and no device.
 
+    The axes are keywords, or a dict for names that are no identifiers.
+
     >>> mesh = pk.Mesh(dp=2, tp=2)
     >>> mesh.coordinate(2), mesh.groups("tp")
     ({'dp': 1, 'tp': 0}, ((0, 1), (2, 3)))
@@ -31,11 +33,11 @@ class Mesh:
     {'tp': 2}
     """
 
-    def __init__(self, axes: Mapping[str, int] | None = None, /, *unnamed: Never, **sizes: int) -> None:
-        if unnamed or not isinstance(axes, Mapping | None):
-            given = ", ".join(map(repr, (axes, *unnamed)))
+    def __init__(self, /, *axes: Mapping[str, int], **sizes: int) -> None:
+        if not all(isinstance(named, Mapping) for named in axes):
+            given = ", ".join(map(repr, axes))
             raise ShardingError(f"A mesh's axes need names: write Mesh(dp=2, tp=4), not Mesh({given}).")
-        sizes = {**(axes or {}), **sizes}
+        sizes = {name: size for named in (*axes, sizes) for name, size in named.items()}
         if not sizes:
             raise ShardingError("A mesh needs at least one axis, as in Mesh(dp=4).")
         for name, size in sizes.items():
@@ -90,11 +92,6 @@ class Mesh:
     def in_default_order(self) -> bool:
         """Whether the ranks are 0, 1, 2 and so on."""
         return self._order is None
-
-    @property
-    def ranks_were_listed(self) -> bool:
-        """Whether `with_ranks` made this mesh, which tells a subset of the world from a wrong size."""
-        return self._listed
 
     @cached_property
     def world_size(self) -> int:
@@ -182,3 +179,8 @@ class Mesh:
             return text
         shown = ", ".join(map(str, self._order[:32])) + (", ..." if self.size > 32 else "")
         return f"{text}.with_ranks([{shown}])"
+
+
+def ranks_were_listed(mesh: Mesh) -> bool:
+    """Whether `with_ranks` made a mesh, which tells a subset of the world from a wrong size."""
+    return mesh._listed

@@ -13,8 +13,9 @@ import numpy as np
 from parakit.errors import ShardingError
 from parakit.geometry.box import Box, whole_numbers
 from parakit.geometry.dtypes import ITEMSIZES, dtype_name
-from parakit.geometry.layout import Layout, Shards
+from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Axes, Ints
+from parakit.geometry.shards import Shards, shards_under
 from parakit.geometry.text import format_bytes, format_count
 
 if TYPE_CHECKING:
@@ -68,13 +69,9 @@ class TensorSpec:
         """The boxes that a rank holds."""
         return self.layout.boxes(self.shape, rank)
 
-    def shards(self) -> Shards:
-        """The boxes of all ranks at once, as arrays."""
-        return self.layout.shards(self.shape)
-
     def bytes_per_rank(self) -> Ints:
         """The bytes that each rank holds, indexed by rank."""
-        shards = self.shards()
+        shards = shards_of(self)
         return shards.sum_by_rank(shards.boxes.numels * self.itemsize, self.layout.mesh.world_size)
 
     def to_frame(self) -> pd.DataFrame:
@@ -85,6 +82,11 @@ class TensorSpec:
     def __repr__(self) -> str:
         partial = f", partial={self.partial}" if self.partial else ""
         return f"TensorSpec({self.shape}, {self.dtype!r}, {self.layout}{partial})"
+
+
+def shards_of(spec: TensorSpec) -> Shards:
+    """The boxes of all ranks at once."""
+    return shards_under(spec.layout, spec.shape)
 
 
 class ModelSpecs(dict[str, TensorSpec]):

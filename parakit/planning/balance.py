@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from parakit.geometry.mesh import Ints
-from parakit.geometry.spec import TensorSpec
+from parakit.geometry.spec import TensorSpec, shards_of
 from parakit.planning.chunks import Division, chunks_of, largest_shard
 
 # A cut may move this far, as a fraction of a rank's share, to fall between tensors or between rows.
@@ -58,7 +58,7 @@ def divide(specs: Mapping[str, TensorSpec], whole: Collection[str], world_size: 
 
 def _holders(spec: TensorSpec) -> tuple[int, bytes] | None:
     """The table of ranks by (shard, replica) as a key, or None if nothing is replicated."""
-    shards = spec.shards()
+    shards = shards_of(spec)
     count = int(shards.replica_counts.max(initial=0))
     if count < 2:
         return None
@@ -67,7 +67,7 @@ def _holders(spec: TensorSpec) -> tuple[int, bytes] | None:
 
 
 def _share_out(specs: list[TensorSpec], loads: Ints, slack: float) -> list[Division]:
-    largest = {spec: largest_shard(spec.shards()) for spec in set(specs)}
+    largest = {spec: largest_shard(shards_of(spec)) for spec in set(specs)}
     sizes = [largest[spec] for spec in specs]
     ends = np.cumsum([math.prod(size) * spec.itemsize for size, spec in zip(sizes, specs, strict=True)])
     quotas = _fill_to_one_level(loads, int(ends[-1]))

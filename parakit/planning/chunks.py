@@ -15,8 +15,9 @@ import numpy as np
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.box_array import BoxArray, expand
-from parakit.geometry.layout import Layout, Shards
+from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Ints
+from parakit.geometry.shards import Shards, shards_under
 from parakit.geometry.spec import TensorSpec
 
 
@@ -91,7 +92,7 @@ def largest_shard(shards: Shards) -> tuple[int, ...]:
 @lru_cache(maxsize=1024)
 def chunks_of(layout: Layout, shape: tuple[int, ...], division: Division) -> Chunks:
     """The chunks that a tensor of this layout is stored in."""
-    shards = layout.shards(shape)
+    shards = shards_under(layout, shape)
     sizes = largest_shard(shards)
     bounds = list(pairwise((0, *division.cuts, math.prod(sizes))))
     if (

@@ -49,6 +49,8 @@ class Traffic(NamedTuple):
 class DryRun:
     """The bytes that each rank holds and sends under a plan, from `ShardingPlan.dry_run`.
 
+    `mesh` is the plan's, and `specs` are the model's under it.
+
     >>> model = torch.nn.Linear(1000, 1000, bias=False, device="meta")
     >>> run = pk.ShardingPlan(pk.Mesh(dp=4), fully_shard="dp").dry_run(model)
     >>> run.bytes_per_rank("gradients").tolist(), run.bytes_per_axis()
@@ -72,7 +74,7 @@ class DryRun:
         return f"Activations are not counted, nor are padding and the copies gathered for use.{unknown}"
 
     def bytes_per_rank(self, kind: str | None = None) -> Ints:
-        """The bytes of one of `KINDS`, or of all, indexed by rank."""
+        """The bytes of "parameters", "buffers", "gradients", "optimizer" or all, indexed by rank."""
         if kind is not None and kind not in self.KINDS:
             raise ShardingError(f"A dry run counts {', '.join(map(repr, self.KINDS))}, not {kind!r}.")
         return self._total(holding.spec for holding in self.holdings if kind in (None, holding.kind))
@@ -84,7 +86,7 @@ class DryRun:
             totals[row.axis] += row.bytes
         return dict(totals)
 
-    def to_frame(self, by: Literal["rank", "module", "axis"] = "rank") -> pd.DataFrame:
+    def to_frame(self, *, by: Literal["rank", "module", "axis"] = "rank") -> pd.DataFrame:
         """Bytes held by rank; by module, on its fullest rank and with repeats summed; or sent by axis."""
         import pandas as pd
 

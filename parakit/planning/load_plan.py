@@ -12,7 +12,7 @@ from parakit.errors import CheckpointError, ShardingError
 from parakit.geometry.box import Box
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Ints
-from parakit.geometry.spec import ModelSpecs
+from parakit.geometry.spec import ModelSpecs, shards_of
 from parakit.geometry.text import format_bytes, format_count
 from parakit.planning.chunks import Source
 from parakit.planning.matching import Problem, match
@@ -46,7 +46,8 @@ class LoadPlan:
     """What every rank reads to load a checkpoint on a target. `plan_load` makes one.
 
     `target` has the wanted specs by name, `stored_names` the name in `source` of each one that is read,
-    and `problems` whatever does not fit. Tensors with a problem have no reads.
+    and `problems` whatever does not fit, each with a `kind`, a `name` and a `detail`. Tensors with a problem
+    have no reads. `world_size` is the number of ranks that load.
 
     >>> saved = {"w": pk.TensorSpec((120,), "float32", pk.Layout(pk.Mesh(dp=4), "dp"))}
     >>> pk.plan_load(saved, pk.Layout(pk.Mesh(dp=3), "dp"))
@@ -65,7 +66,7 @@ class LoadPlan:
             itemsize = source.tensors[stored_name].itemsize
             key = (boxes, spec.layout, spec.shape, itemsize)
             if key not in shared:
-                shared[key] = Transfer(boxes, spec.shards(), itemsize, source.checksummed)
+                shared[key] = Transfer(boxes, shards_of(spec), itemsize, source.checksummed)
             self._transfers[name] = shared[key]
 
     @property
@@ -80,19 +81,13 @@ class LoadPlan:
             lines = "".join(f"\n  {problem}" for problem in self.problems)
             raise CheckpointError(f"The checkpoint does not fit the target ({count}):{lines}")
 
-    def transfer(self, name: str) -> Transfer:
-        """All overlaps of one tensor's chunks and shards, as arrays."""
-        if name in self._transfers:
-            return self._transfers[name]
-        ties = self.target.ties
-        for other, transfer in self._transfers.items():
-            if ties.get(other, other) == ties.get(name, name):
-                return transfer
-        reason = next((p.detail for p in self.problems if p.name == name), "is not in the target")
-        raise ShardingError(f"The plan reads nothing for {name!r}: it {reason}.")
-
     def reads(self, rank: int) -> list[Read]:
-        """What one rank reads, tensor by tensor."""
+        """What one rank reads, tensor by tensor.
+
+        Each read copies `sizes` elements, or `nbytes`, of the tensor `name` from the saved chunk `source`
+        into the shard `target`. Both are Boxes, from whose corners `source_offsets` and `target_offsets`
+        count. `chunk` is the number of `source` among the tensor's chunks.
+        """
         found = {transfer: _reads_of(transfer, rank) for transfer in set(self._transfers.values())}
         return [Read(name, *read) for name, transfer in self._transfers.items() for read in found[transfer]]
 
@@ -189,6 +184,18 @@ class LoadPlan:
             f"{format_bytes(self.bytes_per_rank().sum())} needed, "
             f"{format_bytes(self.bytes_read_per_rank().sum())} read>"
         )
+
+
+def transfer_of(plan: LoadPlan, name: str) -> Transfer:
+    """All overlaps of one tensor's chunks and shards, as arrays."""
+    if name in plan._transfers:
+        return plan._transfers[name]
+    ties = plan.target.ties
+    for other, transfer in plan._transfers.items():
+        if ties.get(other, other) == ties.get(name, name):
+            return transfer
+    reason = next((p.detail for p in plan.problems if p.name == name), "is not in the target")
+    raise ShardingError(f"The plan reads nothing for {name!r}: it {reason}.")
 
 
 def _bins(window: range, width: int, world_size: int) -> Ints:

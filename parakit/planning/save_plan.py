@@ -9,7 +9,7 @@ from parakit.errors import CheckpointError, ShardingError
 from parakit.geometry.box import Box
 from parakit.geometry.box_array import tiling_fault
 from parakit.geometry.mesh import Ints
-from parakit.geometry.spec import ModelSpecs
+from parakit.geometry.spec import ModelSpecs, shards_of
 from parakit.geometry.text import format_bytes, format_count
 from parakit.planning.balance import bytes_written, divide
 from parakit.planning.chunks import Chunks, Division, Source, chunks_of
@@ -31,6 +31,9 @@ class Write(NamedTuple):
 class SavePlan(Source):
     """Who writes each part of each tensor. `plan_save` makes one.
 
+    `tensors` has the specs by name, `ties` the name that each further name of a shared tensor is stored
+    under, and `world_size` the number of ranks.
+
     >>> plan = pk.plan_save({"w": pk.TensorSpec((8, 4), "float32", pk.Layout(pk.Mesh(dp=2)))})
     >>> plan
     <SavePlan: 1 tensor, 128 B from 2 ranks that hold 256 B; at most 64 B a rank>
@@ -45,7 +48,7 @@ class SavePlan(Source):
         self.world_size = tensors.world_size
 
     def chunks(self, name: str) -> Chunks:
-        """The boxes that a tensor is stored in, and the writer of each."""
+        """The chunks that a tensor is stored in: `ranks[i]` writes `boxes[i]`, and `len` counts them."""
         name = self.ties.get(name, name)
         spec = self.tensors[name]
         return chunks_of(spec.layout, spec.shape, self.divisions[name])
@@ -61,7 +64,7 @@ class SavePlan(Source):
         )
 
     def writes(self, rank: int) -> list[Write]:
-        """What one rank writes."""
+        """What one rank writes: each write has the tensor's `name`, a `box` and its `nbytes`."""
         writes = []
         found: dict[Chunks, list[tuple[Box, int]]] = {}
         for name in self.divisions:
@@ -131,7 +134,7 @@ def plan_save(specs: Mapping[str, object], *, whole: Collection[str] = ()) -> Sa
         )
     stored = tensors.untied()
     for spec, name in {spec: name for name, spec in stored.items() if not spec.layout.is_regular}.items():
-        fault = tiling_fault(spec.shards().boxes, spec.shape)
+        fault = tiling_fault(shards_of(spec).boxes, spec.shape)
         if fault:
             raise CheckpointError(
                 f"Cannot save {name!r}: {fault}. Give every element to one box; replicas need equal boxes."

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from parakit.geometry.box_array import BoxArray, expand, overlaps
-from parakit.geometry.layout import Shards
 from parakit.geometry.mesh import Ints
+from parakit.geometry.shards import Shards
 from parakit.planning.byte_ranges import Fetches
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from parakit.errors import ShardingError
-from parakit.geometry.mesh import Mesh
+from parakit.geometry.mesh import Mesh, ranks_were_listed
 from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count, format_ranks
 from parakit.sharding.blanks import FilledCheck
@@ -80,7 +80,7 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
     """Resolves the plan, and raises on every rank if any has a fault or a different result."""
     check_fits(Mesh(rank=1))
     mesh, world = plan.mesh, range(dist.get_world_size())
-    is_subset = mesh.ranks_were_listed and set(mesh.ranks) < set(world)
+    is_subset = ranks_were_listed(mesh) and set(mesh.ranks) < set(world)
     if is_subset and current_rank() not in mesh:
         raise ShardingError(
             f"Rank {current_rank()} is not in {mesh}. Call pk.shard only on the mesh's ranks."

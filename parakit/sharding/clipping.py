@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parakit.errors import ShardingError
-from parakit.geometry.spec import TensorSpec
+from parakit.geometry.spec import TensorSpec, shards_of
 from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed, spec_of
@@ -101,6 +101,6 @@ def _ranks(params: list[Tensor]) -> list[int]:
 @lru_cache(maxsize=4096)
 def _holds_first(spec: TensorSpec, rank: int) -> bool:
     """Whether this rank stands for all that hold the same piece."""
-    shards = spec.shards()
+    shards = shards_of(spec)
     held = shards.held_by(rank)
     return bool(len(held)) and shards.holders(held[0])[0] == rank

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
+from parakit.geometry.shards import shards_under
 from parakit.sharding.embeddings import tables
 from parakit.sharding.layers import is_linear, linear_layouts
 from parakit.sharding.marks import plan_of
@@ -235,7 +236,7 @@ def _join_unit(placed: Placed, unit: nn.Module, plan: ShardingPlan) -> None:
         size, count, filled = (
             shape[len(split.dims) - 1],
             plan.mesh.axis_size(axis),
-            len(split.shards(shape).boxes),
+            len(shards_under(split, shape).boxes),
         )
         if filled < count:
             raise ShardingError(

@@ -9,9 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from parakit.geometry.layout import Layout, Shards
+from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Ints, Mesh
-from parakit.geometry.spec import TensorSpec
+from parakit.geometry.shards import Shards
+from parakit.geometry.spec import TensorSpec, shards_of
 from parakit.geometry.text import format_count, format_ranks
 from parakit.planning.chunks import Chunks
 from parakit.planning.transfer import Transfer
@@ -30,7 +31,7 @@ class Side:
 
     @classmethod
     def held(cls, title: str, spec: TensorSpec) -> Side:
-        return cls("shard", title, spec, spec.shards())
+        return cls("shard", title, spec, shards_of(spec))
 
     @classmethod
     def stored(cls, title: str, spec: TensorSpec, chunks: Chunks) -> Side:

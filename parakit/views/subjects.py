@@ -10,6 +10,7 @@ from typing import Any
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
+from parakit.geometry.shards import shards_under
 from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.planning.chunks import Source
 from parakit.planning.dry_run import DryRun
@@ -98,6 +99,6 @@ def example_shape(layout: Layout) -> tuple[int, ...]:
     """The shape that an irregular layout fills, or a small one that a regular layout divides evenly."""
     if not layout.is_regular:
         anything = (2**62,) * layout.min_ndim
-        return tuple(layout.shards(anything).boxes.ends.max(axis=0, initial=0).tolist())
+        return tuple(shards_under(layout, anything).boxes.ends.max(axis=0, initial=0).tolist())
     pieces = [layout.mesh.axis_size(axes) for axes in layout.dims] + [1] * (2 - len(layout.dims))
     return tuple(count * -(-8 // count) for count in pieces)

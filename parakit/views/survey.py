@@ -11,10 +11,10 @@ import numpy as np
 
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Ints, Mesh
-from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.geometry.spec import ModelSpecs, TensorSpec, shards_of
 from parakit.geometry.text import format_bytes, format_count
 from parakit.planning.chunks import Source
-from parakit.planning.load_plan import LoadPlan
+from parakit.planning.load_plan import LoadPlan, transfer_of
 from parakit.planning.matching import Problem, similar_name
 from parakit.planning.save_plan import SavePlan
 from parakit.planning.transfer import Transfer
@@ -63,7 +63,7 @@ class Survey(ABC):
 
     def detail(self, name: str) -> int:
         """How much there is to see in a tensor."""
-        return len(self.specs[name].shards().boxes)
+        return len(shards_of(self.specs[name]).boxes)
 
     @cached_property
     def folds(self) -> list[Fold]:
@@ -108,7 +108,7 @@ class Survey(ABC):
         return [row for row in rows if any(row[1])][:count]
 
     def _bytes_held(self, name: str) -> int:
-        shards = self.specs[name].shards()
+        shards = shards_of(self.specs[name])
         held = int(shards.boxes.numels @ shards.replica_counts) * self.specs[name].itemsize
         return 0 if name in self.ties else held
 
@@ -143,7 +143,7 @@ class SaveSurvey(Survey):
         stored_name, spec = self.ties.get(name, name), self.specs[name]
         chunks = self.source.chunks(stored_name)
         sides = Side.held("Held", spec), Side.stored("Written", spec, chunks)
-        return Scene(name, sides, Transfer(chunks.boxes, spec.shards(), spec.itemsize, False), stored_name)
+        return Scene(name, sides, Transfer(chunks.boxes, shards_of(spec), spec.itemsize, False), stored_name)
 
     @cached_property
     def bytes_by_rank(self) -> dict[str, Ints]:
@@ -181,7 +181,7 @@ class LoadSurvey(Survey):
             sides.append(Side.stored("Saved", self.source.tensors[stored_name], chunks))
         if name in self.plan.target:
             sides.append(Side.held("Target", self.plan.target[name]))
-        transfer = None if read_as is None else self.plan.transfer(read_as)
+        transfer = None if read_as is None else transfer_of(self.plan, read_as)
         return Scene(name, tuple(sides), transfer, stored_name)
 
     @cached_property
@@ -191,7 +191,7 @@ class LoadSurvey(Survey):
     def bytes_of(self, name: str) -> tuple[int, ...]:
         if name not in self.plan.stored_names:
             return 0, 0
-        transfer = self.plan.transfer(name)
+        transfer = transfer_of(self.plan, name)
         if transfer not in self._totals:
             readers = transfer.shards.replica_counts[transfer.shard_of]
             self._totals[transfer] = int(transfer.bytes_needed @ readers), int(transfer.bytes_read @ readers)
@@ -209,7 +209,7 @@ class LoadSurvey(Survey):
         return super().likeness(name), self.saved_spec(name), self._troubled.get(name)
 
     def detail(self, name: str) -> int:
-        return len(self.plan.transfer(name).pieces) if name in self.plan.stored_names else 0
+        return len(transfer_of(self.plan, name).pieces) if name in self.plan.stored_names else 0
 
     def traffic(self, most_bins: int, within: tuple[range, range] | None = None) -> tuple[Ints, list[range]]:
         """The bytes between bins of saving and loading ranks, and the first rank of each bin."""

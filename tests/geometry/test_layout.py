@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import parakit as pk
 from parakit.geometry.box_array import BoxArray, overlaps
 from parakit.geometry.dtypes import ITEMSIZES, is_lossless
+from parakit.geometry.shards import shards_under
 from tests.strategies import layouts, regular_layouts, shapes
 
 MESH = pk.Mesh(dp=2, tp=2)
@@ -23,7 +24,7 @@ def test_distinct_boxes_tile_the_tensor(data, shape):
         assert cover[box.slices].size == box.numel > 0
         cover[box.slices] += 1
     assert (cover == 1).all()
-    shards = layout.shards(shape)
+    shards = shards_under(layout, shape)
     assert held == {(box, rank) for i, box in enumerate(shards.boxes) for rank in shards.holders(i)}
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import parakit as pk
 from parakit.geometry.box_array import BoxArray
 from parakit.planning.byte_ranges import Fetches, checksum_block
+from parakit.planning.load_plan import transfer_of
 from tests.strategies import layouts, shapes
 
 
@@ -116,7 +117,7 @@ def test_a_tie_is_read_once_for_each_stored_tensor(saved, saved_ties, read):
     target = pk.ModelSpecs({"embed": spec, "head": spec}, ties={"head": "embed"})
     plan = pk.plan_load(pk.ModelSpecs(dict.fromkeys(saved, spec), ties=saved_ties), target)
     assert ([item.name for item in plan.reads(0)], plan.problems) == (read, [])
-    assert plan.transfer("embed") is plan.transfer("head")
+    assert transfer_of(plan, "embed") is transfer_of(plan, "head")
 
 
 def test_every_problem_is_listed_with_near_misses():

@@ -126,8 +126,8 @@ def test_tables_and_text():
         "  tp              16 kB",
         "Activations are not counted, nor are padding and the copies gathered for use.",
     ]
-    assert run.to_frame("module")["parameters"].to_dict() == {"*.*.up": 80_800, "*.*.down": 80_400}
-    assert run.to_frame("axis").iloc[-1].tolist() == ["tp", "all_reduce", "activations", 16_000]
+    assert run.to_frame(by="module")["parameters"].to_dict() == {"*.*.up": 80_800, "*.*.down": 80_400}
+    assert run.to_frame(by="axis").iloc[-1].tolist() == ["tp", "all_reduce", "activations", 16_000]
     assert "tokens=" in plan.dry_run(model, optimizer=None).note
     for mistake in ({"tokens": 1.5}, {"optimizer": "adam"}, {"optimizer": torch.optim.LBFGS}):
         with pytest.raises(pk.ShardingError, match=next(iter(mistake))):

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import parakit as pk
+from parakit.geometry.spec import shards_of
 from parakit.tensors.compat.dtensor import StridedShard
 from parakit.tensors.describe import local_pieces
 from parakit.tensors.dtensor import full_tensor
@@ -22,7 +23,7 @@ def assert_holds(tensor, whole):
     spec, pieces = pk.spec_of(tensor), local_pieces(tensor)
     assert tuple(box for box, _ in pieces) == spec.boxes(dist.get_rank())
     assert all(torch.equal(view, whole[box.slices]) for box, view in pieces), spec
-    assert spec.shards().boxes.numels.sum() == whole.numel()
+    assert shards_of(spec).boxes.numels.sum() == whole.numel()
 
 
 def test_layouts_agree_with_fsdp_over_tensor_parallelism_at_uneven_sizes(run_ranks):

@@ -11,6 +11,7 @@ from parakit.geometry.box import Box
 from parakit.geometry.box_array import BoxArray, tiling_fault
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
+from parakit.geometry.shards import shards_under
 from parakit.planning.chunks import Chunks
 
 Placed = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -46,7 +47,7 @@ def _grid(shape: tuple[int, ...], chunks: Chunks) -> Layout | None:
         return None
     dims = [f"dim{dim}" if count > 1 else None for dim, count in enumerate(counts)]
     layout = Layout(mesh.with_ranks(ranks), *dims)
-    boxes = layout.shards(shape).boxes
+    boxes = shards_under(layout, shape).boxes
     same = np.array_equal(boxes.offsets, chunks.boxes.offsets) and np.array_equal(
         boxes.sizes, chunks.boxes.sizes
     )

@@ -18,7 +18,7 @@ from parakit.geometry.box import Box
 from parakit.geometry.box_array import tiling_fault
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
-from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.geometry.spec import ModelSpecs, TensorSpec, shards_of
 from parakit.planning.chunks import Division
 
 FORMAT = "parakit"
@@ -226,7 +226,7 @@ def _check(manifest: Manifest) -> None:
     ):
         raise ValueError("it lists a file twice")
     for spec, name in _distinct(specs, manifest.divisions).items():
-        fault = None if spec.layout.is_regular else tiling_fault(spec.shards().boxes, spec.shape)
+        fault = None if spec.layout.is_regular else tiling_fault(shards_of(spec).boxes, spec.shape)
         if fault:
             raise ValueError(f"in {name!r}, {fault}")
     if sum(specs[name].nbytes for name in manifest.divisions) > sum(file.size for file in files):

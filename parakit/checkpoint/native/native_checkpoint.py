@@ -21,6 +21,7 @@ from parakit.checkpoint.nodes import followers
 from parakit.checkpoint.progress import Progress
 from parakit.checkpoint.stores.storage import DamageError, Storage, reading
 from parakit.errors import CheckpointError
+from parakit.geometry.spec import shards_of
 from parakit.planning.chunks import Chunks, chunks_of
 
 # Parsed headers are kept until they describe this many chunks, which bounds a load from very many files.
@@ -62,7 +63,7 @@ class NativeCheckpoint(Backend):
         chunks = self._chunks.get((id(spec), id(division)))
         if chunks is None:
             try:
-                if division.cuts and len(spec.shards().boxes) * len(division.replicas) > MAX_CHUNKS:
+                if division.cuts and len(shards_of(spec).boxes) * len(division.replicas) > MAX_CHUNKS:
                     raise CheckpointError(f"it has more chunks than the limit of {MAX_CHUNKS:,}.")
                 chunks = self._chunks[id(spec), id(division)] = chunks_of(spec.layout, spec.shape, division)
             except CheckpointError as error:

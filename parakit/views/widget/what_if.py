@@ -12,7 +12,7 @@ from parakit.errors import ShardingError
 from parakit.geometry.box_array import BoxArray
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
-from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.geometry.spec import ModelSpecs, TensorSpec, shards_of
 from parakit.planning.chunks import Source
 from parakit.planning.load_plan import LoadPlan, plan_load
 from parakit.planning.save_plan import plan_save
@@ -112,7 +112,7 @@ def _moved(layout: Layout, mesh: Mesh) -> Layout:
 
 def _check_size(source: Source, target: ModelSpecs, stored_names: Mapping[str, str]) -> None:
     pairs = {(source.chunks(stored).boxes, target[name]) for name, stored in stored_names.items()}
-    count = sum(_most_pieces(chunks, spec.shards().boxes) for chunks, spec in pairs)
+    count = sum(_most_pieces(chunks, shards_of(spec).boxes) for chunks, spec in pairs)
     if count > _MOST_PIECES:
         raise ShardingError(
             f"That target cuts the saved chunks into about {count:,} different pieces, and the explorer "

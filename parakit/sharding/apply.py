@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from typing import TypeVar
 
 import torch
@@ -16,8 +15,9 @@ from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count, format_ranks
 from parakit.sharding.blanks import FilledCheck
 from parakit.sharding.collectives import Axis
-from parakit.sharding.data_parallel import apply_fsdp, reduce_gradients
+from parakit.sharding.data_parallel import reduce_gradients
 from parakit.sharding.embeddings import tables
+from parakit.sharding.fsdp import apply_fsdp
 from parakit.sharding.marks import mark
 from parakit.sharding.pieces import laid_out_like
 from parakit.sharding.plan import ShardingPlan
@@ -60,7 +60,6 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     if not isinstance(plan, ShardingPlan):
         raise ShardingError(f"shard takes a model and then a pk.ShardingPlan, not a {type(plan).__name__}.")
     resolved = _resolve_together(model, plan, init)
-    _warn_of_mean(resolved)
     device_mesh(plan.mesh)
     pieces, valueless = start_values(resolved, init)
 
@@ -118,23 +117,9 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
     return resolved
 
 
-def _warn_of_mean(resolved: Resolved) -> None:
-    """Whether the loss will be of the whole output or of each rank's piece cannot be seen from here."""
-    plan = resolved.plan
-    joined = [resolved.names[module] for module, (_, is_local) in resolved.outputs.items() if not is_local]
-    count = plan.mesh.axis_size(plan.batch_axes)
-    if joined and count > 1 and plan.grad_reduce == "mean":
-        warnings.warn(
-            f"{repr(joined[0]) if joined[0] else 'The model'} returns a DTensor with the rows of all ranks, "
-            f"so under grad_reduce='mean' a loss on it gives 1/{count} of one process's gradients. Use "
-            "grad_reduce='sum' for such a loss, or local_outputs for a loss on each rank.",
-            stacklevel=3,
-        )
-
-
 def _facts(resolved: Resolved, init: Init) -> list[str]:
     plan, names = resolved.plan, resolved.names
-    options = ("mesh", "fully_shard", "replicate", "batch", "grad_reduce", "param_dtype", "reduce_dtype")
+    options = ("mesh", "fully_shard", "replicate", "batch_axes", "grad_reduce", "param_dtype", "reduce_dtype")
     return [
         *(f"{option}={getattr(plan, option)!r}" for option in options),
         f"init={bool(init)}",
@@ -192,36 +177,48 @@ def _wrap_modules(resolved: Resolved) -> None:
     for placed in resolved.placed:
         if placed.is_gathered:
             gather_for_use(resolved, placed)
+    pairings = []
     for block in resolved.blocks:
-        module, voters = block.module, Axis(plan.mesh, resolved.axes_within(block.module))
-        wrap_forward(module, Pairing(names[module], module, [layers[m] for m in block.layers], voters))
+        module, axes = block.module, resolved.axes_within(block.module)
+        share_input = not set(resolved.real_axes(axes)) & set(plan.batch_axes)
+        within = [layers[layer] for layer in block.layers]
+        pairings.append(Pairing(names[module], module, within, Axis(plan.mesh, axes), share_input))
+        wrap_forward(module, pairings[-1])
     for module in layers:
         # nn.TransformerEncoderLayer skips its children's forward, unless one of them has a hook.
         module.register_forward_pre_hook(lambda *_: None)
     batch = resolved.real_axes(plan.batch_axes)
     for module, (layout, is_local) in resolved.outputs.items():
-        wrap_forward(module, OutputLayout(names[module], layout, is_local, batch, layers.get(module)))
+        output = OutputLayout(names[module], layout, is_local, batch, plan.grad_reduce, layers.get(module))
+        wrap_forward(module, output)
     for module in resolved.recomputed:
         wrap_forward(module, recomputed)
     if (axes := resolved.lockstep_axes()) and has_forward(model):
-        wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes))
+        wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes, pairings))
 
 
 def _split_layers(resolved: Resolved) -> dict[nn.Module, SplitLinear]:
     plan, layers = resolved.plan, {}
+    scales: dict[nn.Module, dict[str, float]] = {}
+    for placed in resolved.placed:
+        for module, attribute in placed.owners:
+            scales.setdefault(module, {})[attribute] = resolved.layer_scale(placed)
     for module, style in resolved.styles.items():
-        scale = resolved.grad_scale(plan.mesh.axis_names if isinstance(style, Tablewise) else (style.axis,))
+        name = resolved.names[module]
         if tables.is_table(module) or isinstance(style, Tablewise):
             tables.shard_table(
-                module, style, plan.mesh, batch=plan.batch_axes, grad_scale=scale, name=resolved.names[module]
+                module,
+                style,
+                plan.mesh,
+                batch=plan.batch_axes,
+                grad_scale=scales[module]["weight"],
+                name=name,
             )
             if plan.param_dtype is not None:
                 module.register_forward_hook(lambda _, __, rows: rows.to(plan.param_dtype))
         else:
-            axis, own_rows = Axis(plan.mesh, style.axis), style.axis in plan.batch_axes
-            layer = SplitLinear(
-                resolved.names[module], module, style, axis, own_rows, scale, plan.param_dtype
-            )
+            axis, batch = Axis(plan.mesh, style.axis), resolved.real_axes(plan.batch_axes)
+            layer = SplitLinear(name, module, style, axis, batch, scales[module], plan.param_dtype)
             layers[module], module.forward = layer, layer.forward
     return layers
 

@@ -30,7 +30,8 @@ class ShardedOptimizer(optim.Optimizer):
     """Any torch optimizer over sharded and plain parameters, stepping as it does in one process.
 
     `params` holds (name, parameter) pairs, a dict of them, or param groups of those. Further options go to
-    `optimizer_class`; `foreach` and `fused` work. It takes LR schedulers and goes into checkpoints.
+    `optimizer_class`, which stays as an attribute; `foreach` and `fused` work. It takes LR schedulers and
+    goes into checkpoints.
 
     Adafactor and Muon need a whole parameter, so each is gathered in turn. An optimizer from elsewhere is
     refused unless `elementwise=True` says that it updates each element by itself, or `elementwise=False`

@@ -83,7 +83,8 @@ class ShardingPlan:
                 "of fully_shard and replicate, or give each its own axis, as in Mesh(rep=2, dp=4)."
             )
         self.mesh.resolve(self.data_axes)
-        settle("batch", self.batch_axes)
+        # The default stays None, so that it follows the data axes through dataclasses.replace.
+        settle("batch", None if self.batch is None else self.batch_axes)
         if self.grad_reduce not in ("mean", "sum"):
             raise ShardingError(f"grad_reduce is 'mean' or 'sum', not {self.grad_reduce!r}.")
         self._check_precision()
@@ -171,7 +172,7 @@ class ShardingPlan:
         for option in fields(self)[2:]:
             value = getattr(self, option.name)
             default = {} if option.default is MISSING else option.default
-            if (set(value) != set(self.data_axes)) if option.name == "batch" else (value != default):
+            if value != default:
                 is_rule = option.name in ("units", "recompute")
                 shown.append(f"{option.name}={_format_rule(value) if is_rule else repr(value)}")
         return f"ShardingPlan({', '.join(shown)})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ from parakit.tensors.nested import apply_to_tensors
 
 def gather_for_use(resolved: Resolved, placed: Placed) -> None:
     """Has the modules that own a split parameter see it whole during their forward."""
-    plan, scale = resolved.plan, resolved.grad_scale(placed.spanned)
+    plan, scale = resolved.plan, resolved.layer_scale(placed)
     cuts = [
         (Axis(plan.mesh, name), name, dim, sizes)
         for name, dim, sizes in _cuts(placed.split, placed.spec.shape)
@@ -58,10 +58,16 @@ class OutputLayout:
     """Wraps a module's forward. Its whole output is the ranks' outputs along dim 0, over the batch axes."""
 
     def __init__(
-        self, name: str, layout: Layout, is_local: bool, batch: tuple[str, ...], layer: SplitLinear | None
+        self,
+        name: str,
+        layout: Layout,
+        is_local: bool,
+        batch: tuple[str, ...],
+        grad_reduce: str,
+        layer: SplitLinear | None,
     ) -> None:
         self._name, self._layout, self._is_local, self._batch = name, layout, is_local, batch
-        self._layer = layer
+        self._grad_reduce, self._layer = grad_reduce, layer
         if layer is not None:
             layer.output_layout = layout
 
@@ -101,7 +107,12 @@ class OutputLayout:
                 continue
             is_own = self._is_local and name in batch
             x = x.split(sizes, dim)[axis.index].clone() if is_own else axis.split(x, dim, sizes)
-        return x if self._is_local else from_local(x, TensorSpec(shape, x.dtype, layout))
+        if self._is_local:
+            return x
+        whole = from_local(x, TensorSpec(shape, x.dtype, layout))
+        if batch and self._grad_reduce == "mean" and whole.requires_grad:
+            whole.register_hook(partial(_refuse_mean, self._name))
+        return whole
 
     def _row_counts(self, x: Tensor, axis: Axis) -> list[int]:
         facts = torch.tensor([len(x), hash(x.shape[1:])], device=x.device)
@@ -112,6 +123,17 @@ class OutputLayout:
                 "another differs from that beyond dim 0. Pad them to one shape."
             )
         return counts
+
+
+def _refuse_mean(name: str, _: Tensor) -> NoReturn:
+    """A loss on the whole must not be divided among the ranks, and one on each piece must. Their gradients
+    look alike from here.
+    """
+    raise ShardingError(
+        f"{repr(name) if name else 'The model'} returns a DTensor with the rows of all ranks, and "
+        "grad_reduce='mean' cannot tell whether the loss is of all rows or of this rank's. Use "
+        "grad_reduce='sum' for a loss on the whole DTensor, or local_outputs for a loss on each rank."
+    )
 
 
 def _cuts(layout: Layout, shape: tuple[int, ...]) -> Iterator[tuple[str, int, list[int]]]:

@@ -198,12 +198,13 @@ def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> list[nn.Module]:
 
 def _apply_units(resolved: Resolved) -> None:
     model, plan = resolved.model, resolved.plan
-    # FSDP takes no 0-d parameter, and none that is split along its own axes or along several.
+    # FSDP takes no 0-d parameter, no empty piece, and none that is split along its own axes or several.
     managed = {
         placed.tensor: placed
         for placed in resolved.placed
         if placed.is_parameter
         and placed.tensor.ndim
+        and _fills_every_rank(placed, plan)
         and len(placed.spanned) <= 1
         and not set(placed.spanned) & set(plan.data_axes)
     }
@@ -230,23 +231,17 @@ def _apply_units(resolved: Resolved) -> None:
             _join_unit(managed[param], module, plan)
 
 
+def _fills_every_rank(placed: Placed, plan: ShardingPlan) -> bool:
+    if not placed.tensor.numel():
+        return False
+    filled = len(shards_under(placed.split, tuple(placed.tensor.shape)).boxes) if placed.spanned else 1
+    return filled == plan.mesh.axis_size(placed.spanned) or placed.split.mesh != plan.mesh
+
+
 def _join_unit(placed: Placed, unit: nn.Module, plan: ShardingPlan) -> None:
-    split, shape = placed.split, tuple(placed.tensor.shape)
-    for axis in placed.spanned:
-        size, count, filled = (
-            shape[len(split.dims) - 1],
-            plan.mesh.axis_size(axis),
-            len(shards_under(split, shape).boxes),
-        )
-        if filled < count:
-            raise ShardingError(
-                f"Cannot split {placed.name!r} over {axis}={count} under FSDP: {size} in pieces of "
-                f"{-(-size // count)} fills only {filled} of {count} ranks, and FSDP cannot hold an empty "
-                f"piece. Use a smaller {axis}, or leave it out of the plan."
-            )
     placed.unit = unit
     if plan.fully_shard is not None:
-        rows, *rest = split.dims or ((),)
+        rows, *rest = placed.split.dims or ((),)
         # Inside an axis of one rank is the same as outside it, and torch records the latter.
         nested = (*rows, plan.fully_shard) if plan.mesh.axis_size(rows) > 1 else (plan.fully_shard, *rows)
         placed.layout = Layout(plan.mesh, nested, *rest)

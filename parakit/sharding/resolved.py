@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.sharding.embeddings.tables import is_table
 from parakit.sharding.styles import Style
 from parakit.sharding.tensor_parallel.blocks import Block
 
@@ -78,15 +79,38 @@ class Resolved:
             ],
         )
 
+    def parameters_by_unit(self) -> dict[nn.Module | None, list[Placed]]:
+        """The parameters of each unit, and under None those of no unit."""
+        members: dict[nn.Module | None, list[Placed]] = {unit: [] for unit in (None, *self.units)}
+        for placed in self.placed:
+            if placed.is_parameter:
+                members[placed.unit].append(placed)
+        return members
+
     def hooked_axes(self, placed: Placed) -> tuple[str, ...]:
         """The batch axes over which neither FSDP nor the parameter's own layer reduces its gradient."""
         covered = (*placed.spanned, *(self.plan.data_axes if placed.unit is not None else ()))
         return self.real_axes(tuple(axis for axis in self.plan.batch_axes if axis not in covered))
 
-    def grad_scale(self, axes: tuple[str, ...]) -> float:
-        """What turns a gradient's sum over the batch axes among these into what the plan asks for."""
-        batch = [axis for axis in axes if axis in self.plan.batch_axes]
-        return 1 / self.plan.mesh.axis_size(batch) if self.plan.grad_reduce == "mean" else 1.0
+    def layer_scale(self, placed: Placed) -> float:
+        """What a parameter's own layer multiplies by, once it has summed the gradient over its batch axes.
+
+        It takes the mean, and a hook turns that into a sum, so that a penalty on the parameter is counted
+        as that on any other. A table's gradient is too large for another pass over it.
+        """
+        if self.plan.grad_reduce == "sum" and any(is_table(module) for module, _ in placed.owners):
+            return 1.0
+        return 1 / self._batch_size(placed.spanned)
+
+    def hook_scale(self, placed: Placed) -> float:
+        """What the gradient's hook multiplies by, for the plan's mean or sum."""
+        if self.plan.grad_reduce == "mean":
+            return 1 / self._batch_size(self.hooked_axes(placed))
+        averaged = self.plan.data_axes if placed.unit is not None else ()
+        return self._batch_size((*averaged, *(placed.spanned if self.layer_scale(placed) != 1 else ())))
+
+    def _batch_size(self, axes: tuple[str, ...]) -> int:
+        return self.plan.mesh.axis_size([axis for axis in axes if axis in self.plan.batch_axes])
 
     def real_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         """Those that have more than one rank."""

@@ -43,7 +43,8 @@ def find_units(
 
     `units` is a class or a set of classes; a predicate on modules; or a size, which makes a unit of each
     module that holds at least that many parameter elements outside the units within it. A tensor that
-    several units share belongs to their lowest common ancestor.
+    several units share belongs to their lowest common ancestor. Each value has the unit's `name` in the
+    model, its `params` and its `buffers`.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
     >>> model[1].weight = model[0].weight

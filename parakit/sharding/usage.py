@@ -6,8 +6,9 @@ import torch
 
 from parakit.errors import ShardingError
 from parakit.sharding.collectives import Axis
+from parakit.sharding.tensor_parallel.trial import RUNNING
 from parakit.tensors import recovery
-from parakit.tensors.compat.fsdp import after_backward, is_in_backward
+from parakit.tensors.compat.autograd import after_backward, in_backward
 from parakit.tensors.groups import default_device, gather_values
 
 
@@ -28,12 +29,12 @@ class Usage:
 
     def start(self, *_: object) -> None:
         """A forward pre-hook. If the last backward pass failed, its check never ran."""
-        if self._is_queued and not is_in_backward():
+        if self._is_queued and not in_backward():
             self.reset_after_fault()
 
     def note_call(self, index: int, *_: object) -> None:
         """A forward pre-hook for a unit."""
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and RUNNING.get() is None:
             self._in_order.append(index)
 
     def note_gradient(self, index: int, has_own_collective: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -20,22 +21,12 @@ from parakit.tensors.groups import (
     current_rank,
     default_device,
     device_mesh,
+    disagreement,
     gather_values,
     group_of,
     require_same,
 )
 from parakit.tensors.placements import placements_of, require_regular
-
-__all__ = [
-    "distribute",
-    "from_local",
-    "full_tensor",
-    "local_part",
-    "placements_of",
-    "reduce_partial",
-    "reshard",
-    "reshard_unchecked",
-]
 
 
 def distribute(
@@ -119,10 +110,35 @@ def reshard(tensor: torch.Tensor, layout: Layout) -> DTensor:
         )
     tensor = reduce_partial(tensor)
     source = spec_of(tensor)
-    ranks = sorted({*source.layout.mesh.ranks, *layout.mesh.ranks})
-    if current_rank() in ranks:
-        require_same("the tensor to reshard and its new layout", (source, layout), group_of(ranks))
+    _require_same_move(source, layout)
     return reshard_unchecked(tensor, layout)
+
+
+def _require_same_move(source: TensorSpec, layout: Layout) -> None:
+    """Ranks that name different targets would wait in different groups, so the source's mesh leads."""
+    what, call, rank = "the tensor to reshard and its new layout", (source, layout), current_rank()
+    holders = sorted(source.layout.mesh.ranks)
+    others, leader = sorted(set(layout.mesh.ranks).difference(holders)), holders[0]
+    if rank in holders:
+        require_same(what, call, group_of(holders))
+    if not others or (rank not in holders and rank not in others):
+        return
+    verdict: list[Any] = [None]
+    if rank in others:
+        dist.send_object_list([call], leader, device=default_device())
+        dist.recv_object_list(verdict, leader, device=default_device())
+    elif rank == leader:
+        for other in others:
+            theirs: list[Any] = [None]
+            dist.recv_object_list(theirs, other, device=default_device())
+            if theirs[0] != call:
+                verdict = [disagreement(what, leader, call, other, theirs[0])]
+        for other in others:
+            dist.send_object_list(verdict, other, device=default_device())
+    if rank in holders:
+        verdict = gather_values(verdict[0], group_of(holders))
+    if verdict[0] is not None:
+        raise verdict[0]
 
 
 def reshard_unchecked(tensor: torch.Tensor, layout: Layout) -> DTensor:

@@ -142,7 +142,12 @@ def require_same(what: str, value: object, group: dist.ProcessGroup | None = Non
     ranks = dist.get_process_group_ranks(group)
     for rank, other in zip(ranks, values, strict=True):
         if other != values[0]:
-            raise ShardingError(
-                f"The ranks disagree on {what}: rank {ranks[0]} has {values[0]}, but rank {rank} has "
-                f"{other}. Make the same call on every rank."
-            )
+            raise disagreement(what, ranks[0], values[0], rank, other)
+
+
+def disagreement(what: str, rank: int, value: object, other_rank: int, other: object) -> ShardingError:
+    """The error for two ranks that should have passed equal values."""
+    return ShardingError(
+        f"The ranks disagree on {what}: rank {rank} has {value}, but rank {other_rank} has {other}. Make "
+        "the same call on every rank."
+    )

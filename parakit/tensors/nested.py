@@ -40,6 +40,13 @@ def apply_to_tensors(fn: Callable[[torch.Tensor], Any], nested: Nested) -> Neste
     return visit(nested)
 
 
+def tensors_in(nested: Any) -> list[torch.Tensor]:
+    """The tensors that `apply_to_tensors` would visit."""
+    tensors: list[torch.Tensor] = []
+    apply_to_tensors(tensors.append, nested)
+    return tensors
+
+
 def _rebuild(value: Any, visit: Callable[[Any], Any]) -> Any:
     if isinstance(value, PackedSequence):
         data = visit(value.data)

@@ -98,6 +98,42 @@ def test_rows_that_divide_by_neither_axis(run_ranks):
     run_ranks(6, cases)
 
 
+def test_pieces_that_are_empty_on_some_ranks(run_ranks, tmp_path):
+    def cases():
+        for options in ({}, {"units": nn.Linear, "grad_reduce": "sum"}, {"batch": ("dp", "tp")}):
+            plan = pk.ShardingPlan(GRID, MLP_STYLES, fully_shard="dp", **options)
+            twins = train(partial(MLP, 5, 1, 3), plan, features(3, 5))
+        pk.save(tmp_path / "saved", {"model": twins.model, "optim": twins.optimizer})
+        torch.testing.assert_close(pk.load(tmp_path / "saved")["model"], twins.oracle.state_dict())
+        train(partial(MLP, 5, 4, 1), on_grid({"down": pk.Colwise("tp")}, units=None), features(3, 5))
+
+    run_ranks(4, cases)
+
+
+def test_a_penalty_on_the_weights_counts_as_part_of_every_ranks_loss(run_ranks):
+    def penalty(model):
+        sums = (param.square().sum() for param in model.parameters())
+        return sum(x.full_tensor() if isinstance(x, DTensor) else x for x in sums) / 50
+
+    def check(options, reduction):
+        plan = pk.ShardingPlan(GRID, MLP_STYLES, grad_reduce=reduction, **options)
+        # One batch for all, since the gradient of a whole DTensor is the same on every rank.
+        twins = Twins(MLP, plan, lambda *_: torch.linspace(-1, 1, 17).view(1, 17))
+        twins.train(1, call=lambda model, x: penalty(model) + model(x))
+        twins.train(1, call=lambda model, x: model(x) + penalty(model))
+
+    def cases():
+        for options in (
+            {"fully_shard": "dp"},
+            {"fully_shard": "dp", "units": nn.Linear, "batch": ("dp", "tp")},
+            {"replicate": "dp"},
+            {"batch": ("dp", "tp")},
+        ):
+            each({f"{options}, {how}": partial(check, options, how) for how in ("mean", "sum")})
+
+    run_ranks(4, cases)
+
+
 def frozen_decoder():
     model = Decoder(norm=True)
     model.embed.requires_grad_(False)
@@ -213,6 +249,51 @@ def test_changing_a_units_output_in_place(run_ranks):
 
     def case():  # On 3-D inputs, a Linear returns a view.
         train(build, pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp", units=nn.Linear), features(2, 3, 4))
+
+    run_ranks(2, case)
+
+
+class Policy(MLP):
+    def forward(self, x):
+        return torch.distributions.Normal(super().forward(x), 1.0)
+
+
+class KeepsItsLoss(MLP):
+    def forward(self, x):
+        self.result = super().forward(x)
+
+
+def test_results_that_fsdp_does_not_find_by_itself(run_ranks):
+    def cases():
+        plan = pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp", units=MLP)
+        for build, call in (
+            (Policy, lambda model, x: model(x.double()).mean),
+            (lambda: nn.Sequential(Policy()), lambda model, x: model(x.double()).mean),
+            (KeepsItsLoss, lambda model, x: model(x.double()) or model.result),
+        ):
+            # With integers, no gradient of an input ends the backward pass.
+            Twins(build, plan, lambda _, generator: torch.randint(3, (2, 17), generator=generator)).train(
+                2, call=call
+            )
+
+    run_ranks(2, cases)
+
+
+def test_zero_grad_between_forward_and_backward(run_ranks):
+    def case():
+        twins = Twins(Decoder, pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp", units={Block}), tokens)
+        for set_to_none in (True, False):
+
+            def call(model, x, set_to_none=set_to_none):
+                y = model(x)
+                if model is twins.model:
+                    model.zero_grad(set_to_none)
+                return y
+
+            twins.backward()
+            twins.oracle.zero_grad()
+            twins.backward(call)
+            twins.check_gradients()
 
     run_ranks(2, case)
 

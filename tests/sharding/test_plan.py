@@ -1,6 +1,7 @@
 """What plans predict, and the plans that are refused."""
 
 import copy
+import dataclasses
 import pickle
 from functools import partial
 
@@ -138,7 +139,6 @@ MISFITS = [
         on_grid({"qkv": pk.Colwise("tp", parts=(1, 2))}),
         "add up to 3, but it has 32",
     ),
-    (partial(MLP, hidden=1), on_grid({"up": COLUMN}, fully_shard="dp"), "fills only 1 of 2 ranks"),
     (MLP, on_grid({"up": pk.Tablewise(0)}), "for embedding tables"),
     (MLP, on_grid({"up": COLUMN, "up.weight": pk.Layout(GRID, "dp")}), "both a Layout and a style"),
     (MLP, on_grid({"up.bias": pk.Layout(GRID, None, "dp")}), "Name fewer dims"),
@@ -196,3 +196,7 @@ def test_bad_plans_fail_on_every_rank_and_leave_the_model_alone(run_ranks):
             copy.deepcopy(model)
 
     run_ranks(4, case)
+
+
+def test_the_default_batch_follows_a_replaced_data_axis():
+    assert dataclasses.replace(pk.ShardingPlan(GRID), fully_shard="dp").batch_axes == ("dp",)

@@ -148,9 +148,10 @@ def test_replicate_along_one_axis_of_a_mesh(run_ranks):
         assert_gradients(model, gradients([1, 3] if rank % 2 else [0, 2]))
 
         mesh = pk.Mesh(dp=2, tp=2)
-        model = pk.shard(layers(), pk.ShardingPlan(mesh, {"0": pk.Colwise("tp")}))
-        with pytest.raises(pk.ShardingError, match="count it several times"):
-            pk.replicate(model, grad_reduce="sum")
+        for styles in ({"0.weight": pk.Layout(mesh, "tp")}, {"0": pk.Colwise("tp")}):
+            model = pk.shard(layers(), pk.ShardingPlan(mesh, styles))
+            with pytest.raises(pk.ShardingError, match="count it several times"):
+                pk.replicate(model, grad_reduce="sum")
         pk.replicate(model, mesh=mesh, axes="dp")
         with pytest.warns(UserWarning, match=r"2 trainable parameters: '0\.weight', '0\.bias'"):
             backward(model, rank // 2)

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,9 +24,9 @@ FUSED = {"qkv": pk.Colwise("tp"), "out": pk.Rowwise("tp")}
 
 
 def widths_into(module, model, x):
-    """The numbers of features that a module gets on each rank."""
-    seen = []
-    with module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[-1])):
+    """The numbers of features that a module gets on each rank. A hook would be given them all."""
+    seen, forward = [], module.forward
+    with patch.object(module, "forward", lambda x: seen.append(x.shape[-1]) or forward(x)):
         model(x)
     return gather_values(seen[-1])
 
@@ -205,8 +206,6 @@ def test_trying_a_block_leaves_no_trace(run_ranks):
 
 
 def test_dropout_masks(run_ranks):
-    masks = []
-
     class Noisy(MLP):
         def __init__(self, shared_within):
             super().__init__(16, 63, 16)
@@ -215,8 +214,7 @@ def test_dropout_masks(run_ranks):
         def forward(self, x):
             hidden = self.up(x)
             beside = self.on_shared(x) if self.shared_within else x
-            masks.append(self.on_split(hidden * 0 + 1))  # In an attribute, it would have to be whole.
-            return self.on_shared(beside + self.down(hidden * masks[-1]))
+            return self.on_shared(beside + self.down(hidden * self.on_split(hidden * 0 + 1)))
 
     def outputs(build, styles, **options):
         torch.manual_seed(0)
@@ -235,7 +233,10 @@ def test_dropout_masks(run_ranks):
 
     def case():
         with no_fallback():
-            _, plain = outputs(partial(Noisy, False), STYLES)
+            model, plain = outputs(partial(Noisy, False), STYLES)
+            masks = []
+            with patch.object(model.on_split, "forward", lambda x: masks.append(F.dropout(x)) or masks[-1]):
+                model(torch.ones(2, 3, 16))
             first, second = gather_values(masks[-1].detach()[0, 0, :31])
             assert not torch.equal(first, second)
             torch.testing.assert_close(outputs(partial(Noisy, False), STYLES, recompute=Noisy)[1], plain)
@@ -309,13 +310,36 @@ def test_outputs_in_a_given_layout(run_ranks):
                 for batch, is_local in ((None, False), (None, True), ("dp", False), ("dp", True)):
                     case = (styles, name, dims, batch, is_local)
                     each({repr(case): partial(check, *case)})
-        mesh = pk.Mesh(dp=2, tp=2)
-        with pytest.warns(UserWarning, match="'down' returns a DTensor.*1/2 of"):
-            pk.shard(
-                MLP(), pk.ShardingPlan(mesh, STYLES, batch="dp", outputs={"down": pk.Layout(mesh, "dp")})
-            )
 
     run_ranks(4, cases)
+
+
+def test_a_gradient_through_all_ranks_rows_is_right_or_refused(run_ranks):
+    def case():
+        mesh = pk.Mesh(dp=2, tp=2)
+        whole = torch.linspace(-1, 1, 8 * 17, dtype=torch.float64).view(8, 17).sin()
+        mine = whole.chunk(2)[mesh.coordinate(dist.get_rank())["dp"]]
+
+        def twins_with(name, **options):
+            outputs = {name: pk.Layout(mesh, "dp")}
+            return Twins(
+                MLP, pk.ShardingPlan(mesh, STYLES, fully_shard="dp", outputs=outputs, **options), None
+            )
+
+        twins = twins_with("", grad_reduce="sum")
+        twins.model(mine).square().mean().backward()
+        twins.oracle(whole).square().mean().backward()
+        twins.check_gradients()
+
+        twins = twins_with("")
+        output = twins.model(mine).full_tensor()
+        torch.testing.assert_close(output, twins.oracle(whole))
+        with pytest.raises(pk.ShardingError, match=r"cannot tell.*grad_reduce='sum'.*local_outputs"):
+            output.sum().backward()
+        with pytest.raises(pk.ShardingError, match="'down' needs this rank's own rows"):
+            twins_with("up", grad_reduce="sum").model(mine)
+
+    run_ranks(4, case)
 
 
 def test_a_mesh_on_some_of_the_ranks(run_ranks):

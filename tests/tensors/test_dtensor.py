@@ -214,6 +214,25 @@ def test_mistakes_are_errors_on_every_rank(run_ranks):
     run_ranks(2, check)
 
 
+def test_ranks_that_name_different_targets_for_a_tensor_on_some_of_them(run_ranks):
+    def on(*ranks):
+        return pk.Layout(pk.Mesh(dp=len(ranks)).with_ranks(ranks), "dp")
+
+    def check():
+        rank, x = dist.get_rank(), pk.distribute(numbered(4), on(0, 1))
+        for targets in (
+            [on(0, 1, 2), on(0, 1), on(0, 1), on(0, 1)],
+            [on(2, 3), on(2, 3), on(2, 3), on(3)],
+            [on(0, 1, 2, 3), on(0, 1, 2, 3), on(1, 2), on(0, 3)],
+        ):
+            if rank < 2 or rank in targets[rank].mesh:
+                with pytest.raises(pk.ShardingError, match="disagree on the tensor to reshard"):
+                    pk.reshard(x, targets[rank])
+        assert pk.reshard(x, on(2, 3)).to_local().tolist() == [[], [], [0, 1], [2, 3]][rank]
+
+    run_ranks(4, check, timeout=60)
+
+
 def test_an_irregular_layout_and_a_missing_process_group_are_explained():
     with pytest.raises(pk.ShardingError, match="irregular layout"):
         pk.distribute(torch.ones(3), pk.Layout.from_boxes({0: [pk.Box((0,), (3,))]}))

@@ -19,6 +19,7 @@ from parakit.errors import ShardingError
 from parakit.geometry.text import format_count
 from parakit.tensors import recovery
 from parakit.tensors.compat import ddp as compat
+from parakit.tensors.compat.autograd import in_backward
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import group_of
 
@@ -171,12 +172,12 @@ class Replica:
         self._ddp, self._param_hooks, self._reached = None, [], None
 
     def _active_ddp(self) -> DistributedDataParallel | None:
-        return None if compat.in_backward() or not (self._syncing or torch.is_grad_enabled()) else self._ddp
+        return None if in_backward() or not (self._syncing or torch.is_grad_enabled()) else self._ddp
 
     @torch.compiler.disable
     def _before_forward(self, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         # DDP silently misses a parameter that was since unfrozen, converted or replaced.
-        if torch.is_grad_enabled() and not compat.in_backward() and self._fingerprint() != self._built_for:
+        if torch.is_grad_enabled() and not in_backward() and self._fingerprint() != self._built_for:
             self._build()
         ddp = self._active_ddp()
         return (args, kwargs) if ddp is None else compat.before_forward(ddp, args, kwargs)

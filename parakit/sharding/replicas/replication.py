@@ -12,10 +12,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from parakit.errors import ShardingError
+from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Axes, Mesh
 from parakit.sharding import marks
 from parakit.sharding.replicas.hooks import Replica, replica_of
 from parakit.sharding.replicas.unsynchronised import watch
+from parakit.sharding.styles import Style, Tablewise
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import check_fits, current_world_size, gather_values, group_of
 
@@ -183,16 +185,23 @@ def _choose_reduction(module: nn.Module, asked: str | None, ranks: tuple[int, ..
         raise ShardingError(f"grad_reduce is 'mean' or 'sum', not {asked!r}.")
     plans = [plan for inner in module.modules() if (plan := marks.plan_of(inner)) is not None]
     reduction = asked or next((plan.grad_reduce for plan in plans), "mean")
-    for plan in plans:
+    for plan in plans if reduction == "sum" else ():
         # Only an axis that splits something makes its ranks share a batch.
-        split = {getattr(style, "axis", None) for style in plan.styles.values()}.difference(plan.batch_axes)
+        split = {axis for style in plan.styles.values() for axis in _axes_of(style, plan.mesh)}
+        split.difference_update(plan.batch_axes)
         twins = plan.mesh.groups([axis for axis in plan.mesh.axis_names if axis in split])
-        if reduction == "sum" and any(len(set(group) & set(ranks)) > 1 for group in twins):
+        if any(len(set(group) & set(ranks)) > 1 for group in twins):
             raise ShardingError(
                 f"Some of these ranks share a batch under their plan on {plan.mesh}, so a sum would count it "
                 "several times. Name the batch axes, as in replicate(model, mesh=mesh, axes='dp')."
             )
     return reduction
+
+
+def _axes_of(style: Style | Layout, mesh: Mesh) -> tuple[str, ...]:
+    if isinstance(style, Layout):
+        return tuple(axis for axes in style.dims for axis in axes)
+    return mesh.axis_names if isinstance(style, Tablewise) else (style.axis,)
 
 
 def _describe(module: nn.Module, places: list[Place]) -> list[tuple[str, str]]:

@@ -33,8 +33,8 @@ class SplitLinear:
     module: Any  # An nn.Linear or a Conv1D.
     style: Colwise | Rowwise
     axis: Axis
-    own_rows: bool
-    grad_scale: float
+    batch: tuple[str, ...]
+    grad_scales: dict[str, float]  # By the name of the parameter.
     dtype: torch.dtype | None
     output_layout: Layout | None = None
     pair: Pair | None = None
@@ -42,6 +42,7 @@ class SplitLinear:
     stand_in: Callable[[SplitLinear, Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
+        self.own_rows = self.style.axis in self.batch
         self.inputs, self.outputs = widths(self.module)
         self.is_colwise = isinstance(self.style, Colwise)
         self.sizes = chunk_sizes(self.outputs if self.is_colwise else self.inputs, self.axis.size)
@@ -52,9 +53,12 @@ class SplitLinear:
         if self.stand_in is not None:
             return self.stand_in(self, input)
         if isinstance(input, DTensor):
-            if self.own_rows:
+            # Every rank would run on all rows, and the sum over ranks would count them again and again.
+            spans_batch = not set(self.batch).isdisjoint(input.device_mesh.mesh_dim_names or ())
+            if self.own_rows or (spans_batch and input.requires_grad):
                 raise ShardingError(
-                    f"{self.name!r} needs this rank's own rows, not a DTensor. Use .to_local()."
+                    f"{self.name!r} needs this rank's own rows, not a DTensor. Use .to_local() or "
+                    "local_outputs."
                 )
             input = full_tensor(input)
         pair = self.pair if self.pair is not None and self.pair.applies else None
@@ -71,9 +75,9 @@ class SplitLinear:
         return self.is_colwise and not self.own_rows and len(dims) == ndim and dims[-1] == (self.style.axis,)
 
     def _colwise(self, x: Tensor, pair: Pair | None) -> Tensor:
-        weight = self._piece(self.module.weight)
-        bias = None if self.module.bias is None else self._piece(self.module.bias)
-        spread, rows = self._spread(x) if pair is None else pair.spread(self, x, self._spread)
+        weight = self._piece("weight")
+        bias = None if self.module.bias is None else self._piece("bias")
+        spread, rows = self._spread(x, False) if pair is None else pair.spread(self, x, self._spread)
         y = F.linear(spread, weight.T if self._is_transposed else weight, bias)
         if pair is not None:
             return pair.enter(self, self._regroup(y), (spread, weight, bias))
@@ -86,12 +90,12 @@ class SplitLinear:
             self._check_width(x, self.sizes[self.axis.index])
             rows = pair.leave(x)
         elif self.own_rows:
-            x, rows = count_rows(self.name, x, self.inputs, self.axis)
+            x, rows = count_rows(self.name, x, self.inputs, self.axis, False)
             x = self.axis.exchange(x, 1, self.sizes, 0, rows.counts)
         else:
             self._check_width(x, self.inputs)
             x, rows = self.axis.split(x, -1, self.sizes), None
-        weight = self._piece(self.module.weight)
+        weight = self._piece("weight")
         y = F.linear(x, weight.T if self._is_transposed else weight)
         if rows is None:
             y = self.axis.sum(y)
@@ -99,11 +103,11 @@ class SplitLinear:
             y = self.axis.sum_scatter(y, 0, rows.counts).view(*rows.shape, self.outputs)
         return y if self.module.bias is None else y + self.module.bias.to(y.dtype)
 
-    def _spread(self, x: Tensor) -> tuple[Tensor, Rows | None]:
+    def _spread(self, x: Tensor, is_paired: bool = True) -> tuple[Tensor, Rows | None]:
         if not self.own_rows:
             self._check_width(x, self.inputs)
             return self.axis.fan_out(x), None
-        x, rows = count_rows(self.name, x, self.inputs, self.axis)
+        x, rows = count_rows(self.name, x, self.inputs, self.axis, is_paired)
         return self.axis.gather(x, 0, rows.counts), rows
 
     def _regroup(self, y: Tensor) -> Tensor:
@@ -114,8 +118,8 @@ class SplitLinear:
         by_receiver = torch.cat([y[..., run] for run in runs if run.start < run.stop] or [y], -1)
         return self.axis.exchange(by_receiver, -1, sent, -1, received)
 
-    def _piece(self, param: Tensor) -> Tensor:
-        return working_piece(param, self.grad_scale, self.dtype)
+    def _piece(self, name: str) -> Tensor:
+        return working_piece(getattr(self.module, name), self.grad_scales[name], self.dtype)
 
     def _check_width(self, x: Tensor, width: int) -> None:
         if x.shape[-1:] != (width,):

@@ -16,8 +16,9 @@ from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 from parakit.sharding import randomness
 from parakit.sharding.collectives import Axis
+from parakit.sharding.tensor_parallel.pairing import Pairing
 from parakit.tensors.groups import default_device, gather_values
-from parakit.tensors.nested import apply_to_tensors
+from parakit.tensors.nested import tensors_in
 
 # Enough elements of an input to tell two batches apart.
 _SAMPLE = 4096
@@ -26,22 +27,29 @@ _SAMPLE = 4096
 class Lockstep:
     """Wraps a model's forward. It costs one small collective a call."""
 
-    def __init__(self, mesh: Mesh, axes: tuple[str, ...], batch: tuple[str, ...]) -> None:
-        self._axes, self._batch, self._axis = axes, batch, Axis(mesh, axes)
+    def __init__(
+        self, mesh: Mesh, axes: tuple[str, ...], batch: tuple[str, ...], pairings: list[Pairing]
+    ) -> None:
+        self._axes, self._batch, self._axis, self._pairings = axes, batch, Axis(mesh, axes), pairings
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with randomness.following(self._compare((args, kwargs))):
-            return forward(*args, **kwargs)
+        try:
+            with randomness.following(self._compare((args, kwargs))):
+                return forward(*args, **kwargs)
+        finally:
+            for pairing in self._pairings:
+                pairing.any_wants_whole = None
 
     @torch.compiler.disable
     def _compare(self, inputs: Any) -> list[Tensor]:
         """Checks that the ranks have the same inputs, and returns the first one's random states."""
-        tensors: list[Tensor] = []
-        apply_to_tensors(tensors.append, inputs)
+        tensors = tensors_in(inputs)
         shapes = [tuple(tensor.shape) for tensor in tensors]
-        parts = [_fingerprint(tensors).view(torch.uint8), *randomness.get_states()]
+        # A hook may be on one rank alone, yet all must pass whole activations or none.
+        wishes = torch.tensor([p.wants_whole() for p in self._pairings], dtype=torch.uint8, device="cpu")
+        parts = [_fingerprint(tensors).view(torch.uint8), wishes, *randomness.get_states()]
         everyone = self._axis.stacked(torch.cat(parts).to(default_device())).cpu()
-        prints, *states = everyone.split([len(part) for part in parts], dim=1)
+        prints, wishes, *states = everyone.split([len(part) for part in parts], dim=1)
         (shape, exact, total, size), *others = prints.contiguous().view(torch.float64).tolist()
         if any(other[0] != shape for other in others):
             ranks = dist.get_process_group_ranks(self._axis.group)
@@ -49,6 +57,8 @@ class Lockstep:
             raise self._error("shapes or dtypes: " + "; ".join(f"rank {r} has {s}" for r, s in listed))
         if any(other[1] != exact or abs(other[2] - total) > 1e-5 * size for other in others):
             raise self._error("values")
+        for pairing, wish in zip(self._pairings, wishes.any(0).tolist(), strict=True):
+            pairing.any_wants_whole = bool(wish)
         return [state[0] for state in states]
 
     def _error(self, difference: str) -> ShardingError:

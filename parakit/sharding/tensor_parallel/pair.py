@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from parakit.errors import ShardingError
 from parakit.sharding import randomness
 from parakit.sharding.collectives import Axis
-from parakit.tensors.compat.fsdp import is_in_backward, next_node_number, node_number
+from parakit.tensors.compat.autograd import in_backward, next_node_number, node_number
 
 
 class Rows(NamedTuple):
@@ -26,15 +26,22 @@ class Rows(NamedTuple):
 Spread = tuple[Tensor, Rows | None]
 
 
-def count_rows(name: str, x: Tensor, width: int, axis: Axis) -> tuple[Tensor, Rows]:
+def count_rows(name: str, x: Tensor, width: int, axis: Axis, is_paired: bool) -> tuple[Tensor, Rows]:
     """This rank's input as a matrix, and the sizes of all. Collectives of unequal sizes would abort."""
     shape = tuple(x.shape[:-1])
-    facts = [x.shape[:-1].numel(), x.shape[-1] if x.ndim else 0, x.itemsize, x.requires_grad]
-    counts, found, itemsizes, needs_grad = axis.stacked(torch.tensor(facts, device=x.device)).T.tolist()
+    facts = [x.shape[:-1].numel(), x.shape[-1] if x.ndim else 0, x.itemsize, x.requires_grad, is_paired]
+    counts, found, itemsizes, needs_grad, paired = axis.stacked(
+        torch.tensor(facts, device=x.device)
+    ).T.tolist()
     if set(found) != {width} or len(set(itemsizes)) > 1:
         raise ShardingError(
             f"{name!r} takes {width} features of one dtype, but the ranks bring {found} features of "
             f"{itemsizes} bytes each. Only the other dims may differ between ranks."
+        )
+    if len(set(paired)) > 1:
+        raise ShardingError(
+            f"Only some ranks have a hook, or have changed an attribute, between {name!r} and its Rowwise "
+            "layer. Do the same on every rank."
         )
     if any(needs_grad) and not x.requires_grad:  # Every rank has to take part in sending gradients back.
         x = x.detach().requires_grad_()
@@ -49,6 +56,7 @@ class Pair:
         self.stream: int | None = None  # The side stream for dropout on the split activations, if any.
         self.is_open = False  # Whether the block's forward is running.
         self.is_binding = False  # Whether the block's attributes now suit split activations alone.
+        self.is_suspended = False  # Whether something needs whole activations for now.
         self._rows: Rows | None = None
         self._oldest_node = 0
         self.forget()
@@ -56,7 +64,13 @@ class Pair:
     @property
     def applies(self) -> bool:
         """False for a layer called from outside its block, by code that no trial has seen."""
-        return self.is_open or self.is_binding or is_in_backward()  # A backward pass may recompute a part.
+        # A backward pass may recompute a part.
+        return not self.is_suspended and (self.is_open or self.is_binding or in_backward())
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a Colwise layer has run, and the Rowwise layer has yet to."""
+        return self._input is not None
 
     def forget(self) -> None:
         """Drops what an unfinished call has left."""
@@ -127,5 +141,10 @@ class Pair:
 def _summed(
     axis: Axis, crossing: list[bool], grads: tuple[Tensor | None, ...], _: object
 ) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise ShardingError(
+            "A backward pass with create_graph=True cannot go through split activations that meet a shared "
+            "value, such as the weight of a PReLU or of a norm on each head. Use Colwise(axis, gather=True)."
+        )
     pairs = zip(grads, crossing, strict=True)
     return tuple(axis.sum(grad) if crosses and grad is not None else grad for grad, crosses in pairs)

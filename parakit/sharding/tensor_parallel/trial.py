@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -11,21 +10,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from parakit.sharding import randomness
+from parakit.sharding.tensor_parallel.blocks import mentions_heads
 from parakit.sharding.tensor_parallel.linear import SplitLinear
+from parakit.sharding.tensor_parallel.sandbox import as_in_training, copy_inputs, kept_tensors, sandbox
+from parakit.sharding.tensor_parallel.tracing import Strays, Tracer
+from parakit.tensors.compat.autograd import is_reentrant_checkpoint
 from parakit.tensors.compat.dtensor import local_tensor
-from parakit.tensors.compat.fsdp import unobserved
-from parakit.tensors.nested import apply_to_tensors
+from parakit.tensors.nested import tensors_in
 
 Settings = dict[tuple[nn.Module, str], int]
 RUNNING: ContextVar[Trial | None] = ContextVar("trial", default=None)
-
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
 
 @dataclass
@@ -35,18 +33,28 @@ class Record:
     calls: list[tuple[SplitLinear, Tensor]] = field(default_factory=list)
     results: list[Tensor] = field(default_factory=list)
     is_random: bool = False  # Whether random numbers were drawn within a pair; without pairs, at all.
+    needs_all: bool = False  # Whether a share went where only the whole will do, whatever the values.
 
 
 class Trial:
     """One call of a module, to be run over again. It leaves no trace, and its layers do not communicate.
 
     `pairs` lists, for each Rowwise layer, the Colwise layers that were called since the one before.
+    `between` holds the modules that take or return split activations. `strays` gets a weak reference to
+    each tensor made from noise, since the module may keep one where it cannot be taken back.
     """
 
     def __init__(
-        self, module: nn.Module, forward: Callable[..., Any], layers: Sequence[SplitLinear], inputs: Any
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        layers: Sequence[SplitLinear],
+        inputs: Any,
+        strays: Strays,
     ) -> None:
         self._module, self._forward, self._layers, self._inputs = module, forward, layers, inputs
+        self._strays, self._has_heads = strays, any(map(mentions_heads, module.modules()))
+        self.between: dict[nn.Module, None] = {}
         self._noise: list[Tensor] = []
         self._paired: set[SplitLinear] = set()
         self._main_stream: list[Tensor] | None = None
@@ -67,18 +75,27 @@ class Trial:
         """Whether the activations are split at this moment."""
         return self._main_stream is not None
 
-    def is_telling(self, has_heads: bool) -> bool:
+    def is_telling(self) -> bool:
         """False for no rows, or for sequences of one token, on which wrong attention looks right."""
         inputs = [x for _, x in self.whole.calls]
-        return all(x.numel() and not (has_heads and x.ndim > 2 and x.shape[1] == 1) for x in inputs)
+        return all(x.numel() and not (self._has_heads and x.ndim > 2 and x.shape[1] == 1) for x in inputs)
 
     def agrees(self, settings: Settings) -> bool:
         """Whether the module does with this rank's share of the activations what it does with all of them."""
+        # A Colwise layer that runs twice in a pair, or in two pairs, would lose track of its first result.
+        columns = [column for columns in self.pairs.values() for column in columns]
+        return self._matches(self._attempt(settings)) and len(set(columns)) == len(columns)
+
+    def _attempt(self, settings: Settings) -> Record | None:
         try:
-            split = self._run(settings)
+            return self._run(settings)
         except Exception:  # The module's own code cannot work on a share.
+            return None
+
+    def _matches(self, split: Record | None) -> bool:
+        if split is None:
             return False
-        if [layer for layer, _ in split.calls] != [layer for layer, _ in self.whole.calls]:
+        if split.needs_all or [layer for layer, _ in split.calls] != [layer for layer, _ in self.whole.calls]:
             return False
         for (layer, found), (_, whole) in zip(split.calls, self.whole.calls, strict=True):
             if layer in self._paired and not layer.is_colwise:
@@ -100,7 +117,9 @@ class Trial:
         except Exception:  # Such as a batch too small for BatchNorm.
             is_comparable = False
         twin._paired = self._paired
-        return twin.agrees(settings) or not is_comparable  # Every rank runs it, since it may communicate.
+        # Every rank runs it, since it may communicate.
+        split = twin._attempt(settings)
+        return twin._matches(split) if is_comparable else split is None or not split.needs_all
 
     def randomness(self, settings: Settings) -> tuple[bool, bool]:
         """Whether training draws random numbers within a pair, and whether those reach shared activations."""
@@ -116,15 +135,30 @@ class Trial:
         return first.is_random, not _all_close(*shared)
 
     def _run(self, settings: Settings, stream: int | None = None) -> Record:
-        record, side_start = Record(), list[Tensor]()
+        record, tracer, side_start = Record(), Tracer(self._strays), list[Tensor]()
+        opened: list[SplitLinear] = []
 
         def stand_in(layer: SplitLinear, x: Tensor) -> Tensor:
+            takes_share = layer in self._paired and not layer.is_colwise
+            with tracer.paused():
+                record.needs_all |= _is_cut_off(x) if takes_share else tracer.is_split(x)
+                y = output_for(layer, local_tensor(x).detach().clone(), x)
+                # As a layer's output would be: in the graph, and no leaf.
+                y = y.requires_grad_(torch.is_grad_enabled()).clone()
+            return tracer.start_from(y, is_split=layer in self._paired and layer.is_colwise)
+
+        def output_for(layer: SplitLinear, seen: Tensor, x: Tensor) -> Tensor:
             if len(record.calls) == len(self._noise):
                 self._noise.append(_noise(x, layer.outputs, seed=len(self._noise)))
-            y = self._noise[len(record.calls)].clone()
-            record.calls.append((layer, local_tensor(x).clone()))
+            y = self._noise[len(record.calls)].detach()
+            record.calls.append((layer, seen))
             if layer not in self._paired:
                 return y
+            if layer.is_colwise:
+                opened.append(layer)
+            else:
+                record.needs_all |= opened != self.pairs[layer]
+                opened.clear()
             if layer.is_colwise and self._main_stream is None:
                 self._main_stream = randomness.branch_off(stream or 0)
                 side_start[:] = randomness.get_states()
@@ -137,87 +171,59 @@ class Trial:
                 y = torch.cat([y, 1 - 2 * y, y.new_ones(1, layer.outputs)])
             return layer.share_of(y) if layer.is_colwise else y
 
-        with self._sandbox(stand_in, settings, training=self._is_training or stream is not None):
-            with _CloningTensors():
-                args, kwargs = copy.deepcopy(self._inputs)
-            start, before = randomness.get_states(), set(_tensors_in(self._attributes()))
-            with _WithoutDropout() if self._is_training else nullcontext():
+        with self._standing_in(stand_in, settings, training=self._is_training or stream is not None):
+            args, kwargs = copy_inputs(self._inputs)
+            start = randomness.get_states()
+            with as_in_training() if self._is_training else nullcontext(), tracer:
                 returned = self._forward(*args, **kwargs)
             record.is_random |= not self._paired and not randomness.are_equal(start, randomness.get_states())
             # An auxiliary loss may also leave through an attribute, a buffer or a list that was passed in.
-            kept = [tensor for tensor in _tensors_in(self._attributes()) if tensor not in before]
-            aside = map(local_tensor, [*kept, *self._module.buffers(), *_tensors_in((args, kwargs))])
-            record.results += map(local_tensor, _tensors_in(returned))
-            record.results += (tensor for tensor in aside if tensor.layout == torch.strided)
+            results = [*tensors_in((returned, args, kwargs)), *kept_tensors(self._module)]
+            record.results += (local_tensor(x).detach().clone() for x in results if x.layout == torch.strided)
+            record.needs_all |= tracer.needs_all or self.is_within_pair or any(map(tracer.is_split, results))
+            # A key-value cache that was passed in is meant to hold this rank's heads alone.
+            record.needs_all = record.needs_all or tracer.split_survivors(
+                lambda tensor: self._has_heads and tensor.ndim > 2
+            )
+            del args, kwargs, returned, results
+        record.needs_all = record.needs_all or tracer.split_survivors(lambda _: False)
         return record
 
-    def _attributes(self) -> list[Any]:
-        return [value for module in self._module.modules() for value in _stores(module).values()]
-
     @contextmanager
-    def _sandbox(
+    def _standing_in(
         self, stand_in: Callable[[SplitLinear, Tensor], Tensor], settings: Settings, training: bool
     ) -> Iterator[None]:
-        saved = {m: (dict(vars(m)), dict(m.named_buffers(recurse=False))) for m in self._module.modules()}
-        with torch.no_grad(), unobserved():
-            states, running = randomness.get_states(), RUNNING.set(self)
+        with (
+            sandbox(self._module, training),
+            register_module_forward_pre_hook(self._note_call),
+            register_module_forward_hook(self._note_call),
+        ):
+            running = RUNNING.set(self)
             try:
-                for module, (_, buffers) in saved.items():
-                    module.training = training
-                    vars(module).update(apply_to_tensors(lambda _: None, _stores(module)))  # Copies of lists.
-                    for name, buffer in buffers.items():
-                        setattr(module, name, buffer.clone())
-                for (module, name), value in settings.items():
-                    setattr(module, name, value)
+                assign(settings)
                 for layer in self._layers:
                     layer.stand_in = stand_in
                 yield
             finally:
                 for layer in self._layers:
                     layer.stand_in = None
-                for module, (attributes, buffers) in saved.items():
-                    for name in vars(module).keys() - attributes.keys():
-                        del vars(module)[name]
-                    vars(module).update(attributes)
-                    for name, buffer in buffers.items():
-                        setattr(module, name, buffer)
                 self._main_stream = None
-                randomness.set_states(states)
                 RUNNING.reset(running)
 
-
-class _CloningTensors(TorchFunctionMode):
-    """Lets deepcopy take tensors from the middle of a graph, such as those in a key-value cache."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+    def _note_call(self, module: nn.Module, *_: object) -> None:
+        if self.is_within_pair:
+            self.between[module] = None
 
 
-class _WithoutDropout(TorchFunctionMode):
-    """A mask on a share is no part of the mask on the whole, so the two could not be compared."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _DROPOUTS:
-            return args[0]
-        if func is F.scaled_dot_product_attention and len(args) < 5:
-            kwargs = {**kwargs, "dropout_p": 0.0}
-        return func(*args, **kwargs)
+def assign(settings: Settings) -> None:
+    """Sets these attributes."""
+    for (module, name), value in settings.items():
+        setattr(module, name, value)
 
 
-def _stores(module: nn.Module) -> dict[str, Any]:
-    """The attributes in which a module's own code may keep tensors."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if isinstance(value, Tensor | list | tuple | dict | deque) and name not in _MODULE_ATTRIBUTES
-    }
-
-
-def _tensors_in(nested: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    apply_to_tensors(tensors.append, nested)
-    return tensors
+def _is_cut_off(share: Tensor) -> bool:
+    """Whether the graph fails to lead back to the Colwise layers, which is how shared values are found."""
+    return torch.is_grad_enabled() and (not share.requires_grad or is_reentrant_checkpoint(share.grad_fn))
 
 
 def _noise(x: Tensor, width: int, seed: int) -> Tensor:

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -58,11 +57,6 @@ def retire(ddp: DistributedDataParallel) -> None:
     """Stops DDP from touching its parameters' gradients."""
     if hasattr(ddp, "reducer"):
         ddp._remove_autograd_hooks()
-
-
-def in_backward() -> bool:
-    """Whether this thread is in a backward pass, as it is when a checkpointed module runs again."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def call_hooks(module: nn.Module) -> list[Any]:

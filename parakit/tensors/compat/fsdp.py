@@ -1,4 +1,4 @@
-"""Private parts of FSDP2, autograd and modules that sharding needs."""
+"""Private parts of FSDP2 and of modules that sharding needs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 # Parts of module names that torch's wrappers add, and that state dicts or users leave out.
@@ -33,29 +32,9 @@ def sharded_parameter(unit: Any, gathered: torch.Tensor) -> torch.Tensor:
     return next(m.sharded_param for m in members if getattr(m, "_unsharded_param", None) is gathered)
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    """Whether autograd takes this tensor for a view of another."""
-    return tensor._base is not None
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Runs a function at the end of the backward pass that is in progress."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def is_in_backward() -> bool:
-    """Whether a backward pass is in progress on this thread."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def next_node_number() -> int:
-    """The number that this thread's next autograd node will get. They count up."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-def node_number(node: Node) -> int:
-    """The number of an autograd node."""
-    return node._sequence_nr()
+def hook_as_output(unit: Any, tensor: torch.Tensor) -> None:
+    """Has FSDP get ready for the unit's backward pass when a gradient reaches this tensor."""
+    tensor.register_hook(unit._get_fsdp_state()._pre_backward)
 
 
 def unobserved() -> AbstractContextManager[Any]:

@@ -1,0 +1,38 @@
+"""Private parts of autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.autograd.graph import Node
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd takes this tensor for a view of another."""
+    return tensor._base is not None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs a function at the end of the backward pass that is in progress."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    """Whether this thread is in a backward pass, as it is when a checkpointed module runs again."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get. They count up."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    """The number of an autograd node."""
+    return node._sequence_nr()
+
+
+def is_reentrant_checkpoint(node: Node | None) -> bool:
+    """Whether this node runs a backward pass of its own, through a graph that does not exist yet."""
+    return node is not None and node.name() == "CheckpointFunctionBackward"

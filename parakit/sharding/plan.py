@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -22,6 +22,9 @@ from parakit.sharding.resolution import resolve
 from parakit.sharding.styles import Colwise, Rowwise, Style, Tablewise
 from parakit.sharding.units import ModuleRule, check_rule
 from parakit.tensors.describe import specs_of
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,6 +122,14 @@ class ShardingPlan:
         `tokens` is the number of rows that one rank brings a step, which tensor-parallel traffic depends on.
         """
         return estimate(resolve(model, self), optimizer, tokens)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row a pattern, with what it does. For the tensors of a model, see `specs`."""
+        import pandas as pd
+
+        rows = [(pattern, "styles", repr(style)) for pattern, style in self.styles.items()]
+        rows += [(pattern, "outputs", repr(layout)) for pattern, layout in self.outputs.items()]
+        return pd.DataFrame(rows, columns=["pattern", "option", "value"])
 
     def _check_style(self, pattern: str, style: object) -> None:
         if isinstance(style, Colwise | Rowwise):

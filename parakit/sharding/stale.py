@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -45,6 +46,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_check_optimizer)
 
 
+@torch.compiler.disable
 def _check_optimizer(optimizer: Optimizer, *_: object) -> None:
     if optimizer not in _CHECKED:
         for param in (param for group in optimizer.param_groups for param in group["params"]):

@@ -189,3 +189,19 @@ def test_clipping_across_meshes(run_ranks):
         assert local(param).item() == pytest.approx(-3)
 
     run_ranks(4, cases)
+
+
+def test_a_compiled_step_of_a_plain_model_works_after_another_was_sharded(run_ranks):
+    def check():
+        plan = pk.ShardingPlan(pk.Mesh(dp=1), fully_shard="dp")
+        sharded = pk.replicate(
+            torch.nn.Sequential(pk.shard(torch.nn.Linear(2, 2), plan), torch.nn.Linear(2, 2))
+        )
+        sharded(torch.ones(2)).sum().backward()
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.SGD([weight], lr=0.5)
+        weight.sum().backward()
+        torch.compile(optimizer.step, backend="eager")()
+        assert weight.tolist() == [0.5] * 3
+
+    run_ranks(1, check)

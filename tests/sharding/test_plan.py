@@ -200,3 +200,12 @@ def test_bad_plans_fail_on_every_rank_and_leave_the_model_alone(run_ranks):
 
 def test_the_default_batch_follows_a_replaced_data_axis():
     assert dataclasses.replace(pk.ShardingPlan(GRID), fully_shard="dp").batch_axes == ("dp",)
+
+
+def test_a_plan_as_a_table():
+    mesh = pk.Mesh(tp=2)
+    plan = pk.ShardingPlan(mesh, {"*.up": pk.Colwise("tp")}, outputs={"head": pk.Layout(mesh, "tp")})
+    assert plan.to_frame().values.tolist() == [
+        ["*.up", "styles", "Colwise('tp')"],
+        ["head", "outputs", "Layout(Mesh(tp=2), 'tp')"],
+    ]

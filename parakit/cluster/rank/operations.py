@@ -24,6 +24,7 @@ from parakit.cluster.rank.threads import Origins, in_background, start_thread
 from parakit.cluster.record import CollectiveEvent
 from parakit.errors import ParakitError
 from parakit.tensors.compat import steps
+from parakit.tensors.compat.autograd import in_backward
 from parakit.tensors.compat.c10d import PythonWork, wait_first
 
 # Moves the data, given the gloo group of the ranks that take part.
@@ -92,7 +93,7 @@ class Operation(PythonWork):
                 self._futures.append(start)
         if not waiting:
             start.set_result(None)
-        if steps.in_backward():  # DDP is about to wait in C++, where the referee would not hear of it.
+        if in_backward():  # DDP is about to wait in C++, where the referee would not hear of it.
             steps.after_backward(self.wait)
         elif waiting:
             wait_first(future, self.wait_quietly)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from parakit.tensors.compat import steps
+from parakit.tensors.compat.autograd import in_backward
 
 
 def start_thread(name: str, target: Callable[..., Any], *args: Any) -> None:
@@ -31,7 +31,7 @@ def user_threads() -> list[threading.Thread]:
 def in_background() -> bool:
     """Whether the cell goes on while this thread waits. On a GPU, its backward has a thread of its own."""
     thread = threading.current_thread()
-    is_backward = thread.name.startswith("Dummy-") and steps.in_backward()
+    is_backward = thread.name.startswith("Dummy-") and in_backward()
     return thread is not threading.main_thread() and not is_backward
 
 

@@ -22,6 +22,7 @@ from parakit.cluster.rank.operations import Operations
 from parakit.cluster.rank.samples import digest
 from parakit.cluster.rank.updates import GradientEdits, HandUpdates, ParameterEdits, search
 from parakit.tensors.compat import steps
+from parakit.tensors.compat.autograd import in_backward
 
 
 class Training:
@@ -97,7 +98,7 @@ class Training:
 
     @atomic
     def _after_backward(self) -> None:
-        if steps.in_backward() or steps.is_tracing():
+        if in_backward() or steps.is_tracing():
             return
         self._by_hand.count()
         self._passes += 1
@@ -118,7 +119,7 @@ class Training:
                 if not self._answers.get()[0]:
                     raise self._interrupts.stop()
                 self._operations.communicated = False
-        self._counts["step_in_backward"] += steps.in_backward()
+        self._counts["step_in_backward"] += in_backward()
         self._counts["unfinished_step"] += 1
         self._interrupts.in_optimizer_step = True
 
@@ -127,7 +128,7 @@ class Training:
         self._counts["unfinished_step"] -= 1
         if not self._counts["unfinished_step"]:  # One optimizer may wrap another.
             self._counts["step"] += 1
-            if not steps.in_backward():  # There each parameter has an optimizer of its own.
+            if not in_backward():  # There each parameter has an optimizer of its own.
                 self._by_hand.after_step()
                 self._parameters.mark()
             self._interrupts.in_optimizer_step = False

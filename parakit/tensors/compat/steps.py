@@ -17,11 +17,6 @@ from parakit.errors import ParakitError
 FORWARD_CODE = nn.Module._call_impl.__code__
 
 
-def in_backward() -> bool:
-    """Whether autograd's engine is running this code."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def is_tracing() -> bool:
     """Whether a compiler, a transform or a dispatch mode would see the tensor operations made here."""
     transformed = torch._C._are_functorch_transforms_active()

@@ -175,7 +175,7 @@ def test_tables_of_one_kind_but_any_size_and_options_are_looked_up_as_one(run_ra
 
     def run(tables, batch):
         inputs = [arguments(table, (batch + index // 2) % 4, index) for index, table in enumerate(tables)]
-        outputs = [output.mul_(2) if output.numel() else output for output in pk.look_up(tables, inputs)]
+        outputs = [output.mul_(2) for output in pk.look_up(tables, inputs)]
         sum(map(loss_of, outputs)).backward()
         return outputs, [given[2].grad for given in inputs if len(given) == 3]
 

@@ -14,7 +14,7 @@ from parakit.errors import ShardingError
 from parakit.geometry.mesh import Ints
 from parakit.sharding.embeddings.batch import Batch, by_row, by_table, slices
 from parakit.sharding.embeddings.inputs import IdError, Input, join, read_bags, read_ids
-from parakit.sharding.embeddings.kernels import Reading, sum_rows
+from parakit.sharding.embeddings.kernels import Reading, place_rows, sum_rows
 from parakit.sharding.embeddings.messages import Parcel
 from parakit.sharding.embeddings.share import Share
 from parakit.sharding.styles import Colwise, Rowwise
@@ -127,16 +127,22 @@ class Call:
             vectors = torch.cat([part.view(count, columns) for part, columns in parts], 1)
         elif isinstance(share.style, Rowwise):
             self._targets = np.concatenate([request.targets for request in self.requests])
-            vectors = sum_rows(answers.view(len(self._targets), width), self._targets, count)
+            rows = answers.view(len(self._targets), width)
+            vectors = (
+                sum_rows(rows, self._targets, count) if share.pooled else place_rows(rows, self._targets)
+            )
         else:
             vectors = answers.view(count, width)
-        return vectors.unsafe_split_with_sizes(outputs)
+        return [
+            each if len(given.shape) == 1 else each.view(*given.shape, width).detach()
+            for each, given in zip(vectors.unsafe_split_with_sizes(outputs), self._inputs, strict=True)
+        ]
 
     def finish(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """What the plain tables would return."""
-        if self._batch.lengths is None:
-            return [each.view(*x.shape, each.shape[1]) for each, x in zip(vectors, self._inputs, strict=True)]
         results = list(vectors)
+        if self._batch.lengths is None:
+            return results
         for index, bags in enumerate(slices(self._batch.outputs.tolist())):
             if self.shares[index].table.mode == "mean":
                 sizes = torch.from_numpy(self._batch.lengths[bags, None].clip(1))
@@ -145,7 +151,10 @@ class Call:
 
     def spread(self, grads: Sequence[Tensor]) -> Parcel:
         """The gradient of each rank's answer, as a copy."""
-        share, grad = self.share, torch.cat(list(grads))
+        share = self.share
+        grad = torch.cat(
+            [each if each.ndim == 2 else torch.atleast_2d(each).flatten(0, -2) for each in grads]
+        )
         if isinstance(share.style, Colwise):
             flat = grad.new_empty(grad.numel())
             parts = zip(flat.split_with_sizes(self.sizes_asked), grad.split(share.widths, 1), strict=True)

@@ -105,6 +105,13 @@ def sum_rows(rows: Tensor, targets: Ints, count: int) -> Tensor:
     return _sums(rows, _sorted(targets, np.arange(len(targets)))[1], np.bincount(targets, minlength=count))
 
 
+def place_rows(rows: Tensor, targets: Ints) -> Tensor:
+    """The rows, of any dtype, each moved to a target of its own."""
+    sources = np.empty_like(targets)
+    sources[targets] = np.arange(len(targets))
+    return rows.index_select(0, _tensor(sources, rows.device))
+
+
 def _sums(rows: Tensor, chosen: Ints, lengths: Ints, weights: Tensor | None = None) -> Tensor:
     ids, offsets = _tensor(chosen, rows.device), _tensor(lengths.cumsum() - lengths, rows.device)
     return torch.embedding_bag(rows, ids, offsets, mode=_SUM, per_sample_weights=weights)[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from parakit.sharding.embeddings.messages import Parcel, Post
 from parakit.sharding.embeddings.share import Share
 from parakit.sharding.replicas import unsynchronised
 from parakit.tensors.compat.ddp import call_hooks
+from parakit.tensors.compat.dtensor import local_tensor, with_piece
 from parakit.tensors.groups import process_group
 
 
@@ -81,9 +83,12 @@ def _look_up_together(orders: list[Order]) -> list[Tensor]:
         post.swap_requests(error, 0)
         raise
     subject = str([(call.share.kind, [s.label for s in call.shares], call.trained) for call in calls])
-    requests = _read(calls, post.swap_requests(_write(calls), zlib.crc32(subject.encode())))
     tables = [table for call in calls for table in call.tables]
-    vectors = _Exchange.apply(post, calls, requests, *tables, *(call.weights for call in calls))
+    if len(tables) > 1 and any(order.share.has_copies for order in orders):
+        tables = [_InTurn.apply(table) if table.requires_grad else table for table in tables]
+    with _without_autocast(post.device):
+        requests = _read(calls, post.swap_requests(_write(calls), zlib.crc32(subject.encode())))
+        vectors = _Exchange.apply(post, calls, requests, *tables, *(call.weights for call in calls))
     results: dict[int, Tensor] = {}
     for call, stack, part in zip(calls, stacks, slices(map(len, stacks)), strict=True):
         results.update(zip(stack, call.finish(vectors[part]), strict=True))
@@ -128,6 +133,28 @@ def _read(calls: list[Call], messages: list[Ints]) -> list[tuple[Ints, Ints | No
     return [(joined[2 * i], joined[2 * i + 1] if call.share.pooled else None) for i, call in enumerate(calls)]
 
 
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Autocast leaves a plain table alone, but its `cat` refuses the half type that is not its own."""
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+class _InTurn(torch.autograd.Function):
+    """Fixes when a table's gradient arrives, and so when it is reduced with those of its copies.
+
+    Autograd runs nodes newest first, but hands one node's gradients to parameters in an order that depends
+    on what else is waiting. That can differ among the ranks, which would then add up different tables.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor) -> Tensor:
+        return with_piece(table, local_tensor(table).detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
 class _Exchange(torch.autograd.Function):
     """One node for all tables, so that every rank's backward pass makes the same collectives."""
 
@@ -152,20 +179,25 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        post, calls = ctx.post, ctx.calls
         _ = ctx.saved_tensors  # Reading these raises if a table has changed.
-        parts = zip(calls, slices(len(call.tables) for call in calls), strict=True)
-        arrived = _to_owners(post, {c: c.spread(grads[part]) for c, part in parts if any(c.differentiable)})
-        of_tables: list[Tensor | None] = []
-        replies = {}
-        for call in calls:
-            found, reply = call.take_gradient(arrived[call]) if call in arrived else (None, None)
-            of_tables += found or [None] * len(call.tables)
-            if reply is not None:
-                replies[call] = reply
-        returned = zip(replies, post.swap_values(list(replies.values())), strict=True)
-        of_weights = {call: call.weights_gradient(flat) for call, flat in returned}
-        return None, None, None, *of_tables, *map(of_weights.get, calls)
+        with _without_autocast(ctx.post.device):
+            return None, None, None, *_gradients(ctx.post, ctx.calls, grads)
+
+
+def _gradients(post: Post, calls: list[Call], grads: Sequence[Tensor]) -> list[Tensor | None]:
+    """Those of all tables, then those of each call's weights."""
+    parts = zip(calls, slices(len(call.tables) for call in calls), strict=True)
+    arrived = _to_owners(post, {c: c.spread(grads[part]) for c, part in parts if any(c.differentiable)})
+    of_tables: list[Tensor | None] = []
+    replies = {}
+    for call in calls:
+        found, reply = call.take_gradient(arrived[call]) if call in arrived else (None, None)
+        of_tables += found or [None] * len(call.tables)
+        if reply is not None:
+            replies[call] = reply
+    returned = zip(replies, post.swap_values(list(replies.values())), strict=True)
+    of_weights = {call: call.weights_gradient(flat) for call, flat in returned}
+    return [*of_tables, *map(of_weights.get, calls)]
 
 
 def _to_owners(post: Post, parcels: dict[Call, Parcel]) -> dict[Call, Tensor]:

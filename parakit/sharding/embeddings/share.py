@@ -43,6 +43,7 @@ class Share:
         self.twins = [[self.members.index(rank) for rank in ranks] for ranks in twins]
         self.ids_travel = mesh.axis_size(self.twin_axes) < count
         self.scale = scale / mesh.axis_size(self.twin_axes) if self.ids_travel else scale
+        self.has_copies = mesh.axis_size([axis for axis in batch if axis not in self.axes]) > 1
 
         # Tables of one kind are looked up as one long table.
         self.kind = (type(style).__name__, self.pooled, width, self.twin_axes, self.scale)

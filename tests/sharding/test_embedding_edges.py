@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -100,5 +101,28 @@ def test_outputs_and_gradients_in_one_block_are_scaled_and_saved_each_as_its_own
             loaded = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
             pk.load(tmp_path / str(index), loaded)
             torch.testing.assert_close(loaded, expected)
+
+    run_ranks(2, check)
+
+
+def test_a_torch_optimizer_skips_no_table_on_another_rank(run_ranks):
+    def train(tables, **options):
+        optimizer = torch.optim.Adam(tables.parameters(), 0.1, **options)
+        for _ in range(2):
+            sum(map(loss_of, pk.look_up(tables, [IDS] * 3))).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+    def check():
+        torch.manual_seed(0)
+        plain = nn.ModuleList(nn.Embedding(9, 4) for _ in range(3)).double()
+        styles = {"0": pk.Tablewise(1), "1": pk.Tablewise(0), "2": pk.Rowwise("dp")}
+        tables = pk.shard(copy.deepcopy(plain), pk.ShardingPlan(pk.Mesh(dp=2), styles, batch="dp"))
+        train(tables, foreach=True)
+        train(plain)
+        for table, whole in zip(tables, plain, strict=True):
+            assert_pieces(table.weight, whole.weight.detach())
+        with pytest.raises(pk.ShardingError, match=r"fused Adam.*Use pk\.ShardedOptimizer"):
+            train(tables, fused=True)
 
     run_ranks(2, check)

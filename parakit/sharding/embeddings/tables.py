@@ -12,6 +12,7 @@ from parakit.geometry.mesh import Mesh
 from parakit.geometry.text import format_ranks
 from parakit.sharding.embeddings.lookup import Lookup
 from parakit.sharding.embeddings.share import Share, Table, spanned_axes
+from parakit.sharding.embeddings.stepping import watch_optimizers
 from parakit.sharding.styles import Colwise, Style, Tablewise
 
 _REFUSED_OPTIONS = {
@@ -63,6 +64,8 @@ def shard_table(
     Its gradient is `grad_scale` times the sum over those `batch` axes that the lookup spans.
     """
     assert is_table(module)
+    if isinstance(style, Tablewise):
+        watch_optimizers()
     module.forward = Lookup(Share(name, module, style, mesh, batch, grad_scale))  # type: ignore[method-assign]
 
 

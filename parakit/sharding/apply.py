@@ -18,6 +18,7 @@ from parakit.sharding.collectives import Axis
 from parakit.sharding.data_parallel import reduce_gradients
 from parakit.sharding.embeddings import tables
 from parakit.sharding.fsdp import apply_fsdp
+from parakit.sharding.loss_scaling import share_overflows
 from parakit.sharding.marks import mark
 from parakit.sharding.pieces import laid_out_like
 from parakit.sharding.plan import ShardingPlan
@@ -66,6 +67,7 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     _place_tensors(resolved, pieces)
     _wrap_modules(resolved)
     reduce_gradients(resolved)
+    share_overflows()
     if valueless:
         _guard_blanks(resolved, valueless)
     if plan.batch_axes:

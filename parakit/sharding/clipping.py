@@ -44,7 +44,7 @@ def clip_grad_norm_(
             f"norm_type must be positive and max_norm not negative, not {power} and {max_norm}."
         )
     grads = [param.grad for param in params if param.grad is not None]
-    ranks = _ranks(params)
+    ranks = sharing_ranks(params)
     device = default_device() if len(ranks) > 1 or not grads else local_tensor(grads[0]).device
 
     norms = [torch.zeros((), dtype=torch.float64, device=device)]
@@ -87,7 +87,7 @@ def _distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return list(dict.fromkeys(map(trained_parameter, params)))
 
 
-def _ranks(params: list[Tensor]) -> list[int]:
+def sharing_ranks(params: list[Tensor]) -> list[int]:
     """The ranks that share these parameters: those of their one mesh, or else the world."""
     meshes = {spec_of(param).layout.mesh for param in params if is_distributed(param)}
     if not meshes:

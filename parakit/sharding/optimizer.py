@@ -127,6 +127,15 @@ class ShardedOptimizer(optim.Optimizer):
                             self.state.pop(param, None)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients."""
+        # One by one: torch's foreach does nothing on a rank that holds none of the first parameter.
+        defaults, self.defaults = self.defaults, {**self.defaults, "foreach": False, "fused": False}
+        try:
+            super().zero_grad(set_to_none)
+        finally:
+            self.defaults = defaults
+
     def _step(self, groups: list[tuple[Group, list[Tensor]]]) -> None:
         take = local_tensor if self._elementwise else full_tensor
         stand_ins, state = {}, defaultdict[Tensor, Any](dict)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from functools import cache
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -21,6 +22,7 @@ def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+@torch.compiler.disable
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if isinstance(optimizer, ShardedOptimizer):
         return

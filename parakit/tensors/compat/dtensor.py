@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,14 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-__all__ = ["StridedShard", "is_sharded_tensor", "local_tensor", "make_dtensor", "with_piece"]
+__all__ = [
+    "StridedShard",
+    "handle_unscaling",
+    "is_sharded_tensor",
+    "local_tensor",
+    "make_dtensor",
+    "with_piece",
+]
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,6 +46,13 @@ def make_dtensor(
     spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(size, stride, local.dtype))
     empty = local.detach().new_empty((0,) * max(1, len(size)))
     return DTensor(empty, spec, requires_grad=local.requires_grad)
+
+
+def handle_unscaling(handler: Callable[..., None]) -> None:
+    """Has GradScaler call `handler(operation, grads, found_inf, factor)` for a list with a DTensor in it."""
+    unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    handlers[unscale] = lambda op, args, kwargs: handler(op, *args)
 
 
 def is_sharded_tensor(value: Any) -> bool:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import parakit as pk
 from tests.ranks import run_ranks
 
-RANKS, WARM_UP, STEPS, RATE = 4, 3, 15, 0.1
+RANKS, WARM_UP, STEPS, RATE = 4, 3, 45, 0.1
 Step = Callable[[], Tensor]
 
 

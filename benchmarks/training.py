@@ -133,7 +133,7 @@ def report_dry_run() -> None:
     plan = pk.ShardingPlan(pk.Mesh(dp=2048, tp=8), STYLES, fully_shard="dp", units={Block})
     start = time.perf_counter()
     run = plan.dry_run(model, tokens=8192)
-    tables = [run.to_frame(by) for by in ("rank", "module", "axis")]
+    tables = [run.to_frame(by=by) for by in ("rank", "module", "axis")]
     seconds = time.perf_counter() - start
     count = sum(param.numel() for param in model.parameters())
     print("\n| A dry run, with its three tables | parakit | Target | |\n|---|---|---|---|")

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 import parakit as pk
-from parakit.geometry.layout import _shards
+from parakit.geometry.shards import _shards
 from parakit.planning.chunks import chunks_of
 
 LAYER = {

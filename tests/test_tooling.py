@@ -11,5 +11,6 @@ PROGRAMS = sorted([*ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/*.py"), *R
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_benchmark_or_script_imports(path):
+def test_a_benchmark_or_script_imports(path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")  # As when one is run.
     assert importlib.import_module(f"{path.parent.name}.{path.stem}").__doc__

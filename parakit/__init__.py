@@ -12,6 +12,6 @@ __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
 def load_ipython_extension(shell: _Any) -> None:
     """Called by `%load_ext parakit`."""
-    from parakit.cluster.magics import register
+    from parakit.cluster.notebook.magics import register
 
     register(shell)

@@ -23,8 +23,8 @@ import torch.distributed as dist
 import parakit as pk
 from parakit import checkpoint
 from parakit.checkpoint import manager as managing
-from parakit.checkpoint import peers
-from parakit.checkpoint.native import folder
+from parakit.checkpoint.agreement import peers
+from parakit.checkpoint.formats.native import folder
 from parakit.checkpoint.stores import local
 from tests.ranks import run_ranks
 

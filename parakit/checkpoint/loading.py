@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from parakit.checkpoint.base import Checkpoint
-from parakit.checkpoint.fetching import Fetch, Fetching, lock_of
-from parakit.checkpoint.memory import Sinks
+from parakit.checkpoint.agreement.peers import GroupPeers
+from parakit.checkpoint.formats.checkpoint import Checkpoint
+from parakit.checkpoint.io.fetching import Fetch, Fetching, lock_of
+from parakit.checkpoint.io.memory import Sinks
+from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.opening import open_backend
-from parakit.checkpoint.peers import GroupPeers
-from parakit.checkpoint.progress import Progress
-from parakit.checkpoint.renaming import Rename, rename_tree
 from parakit.checkpoint.state.demands import Demand, Demands, materialise
 from parakit.checkpoint.state.live import is_stateful, pieces_of
 from parakit.checkpoint.state.lookup import dotted_prefixes
 from parakit.checkpoint.state.overlaps import check_overlaps
 from parakit.checkpoint.state.restoring import Restoration, unexpected
 from parakit.checkpoint.stores.storage import PathLike
+from parakit.checkpoint.tree.renaming import Rename, rename_tree
 from parakit.errors import CheckpointError
 from parakit.geometry.text import format_count, format_ranks
 from parakit.planning.load_plan import LoadPlan, plan_load

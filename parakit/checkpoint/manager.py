@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from parakit.checkpoint.in_flight import wait_for_saves
+from parakit.checkpoint.agreement.peers import GroupPeers
+from parakit.checkpoint.formats.native import folder
+from parakit.checkpoint.io.in_flight import wait_for_saves
 from parakit.checkpoint.loading import PARTLY_OVERWRITTEN, UNCHANGED, load
-from parakit.checkpoint.native import folder
-from parakit.checkpoint.peers import GroupPeers
-from parakit.checkpoint.renaming import Rename
 from parakit.checkpoint.saving import Options, Save
 from parakit.checkpoint.stores.storage import DamageError, Entry, PathLike, Storage, reading, storage_for
+from parakit.checkpoint.tree.renaming import Rename
 from parakit.errors import CheckpointError
 from parakit.tensors.collector import collector_paused
 

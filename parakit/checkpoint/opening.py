@@ -7,27 +7,27 @@ import re
 
 import msgspec
 
-from parakit.checkpoint.backend import Backend
-from parakit.checkpoint.base import Checkpoint, backend_of
-from parakit.checkpoint.foreign import dcp
-from parakit.checkpoint.foreign.archive import LEGACY_MAGIC
-from parakit.checkpoint.foreign.dcp_uncoordinated import RANK_METADATA, UncoordinatedDcpCheckpoint
-from parakit.checkpoint.foreign.diagnosis import (
+from parakit.checkpoint.formats.checkpoint import Checkpoint, backend_of
+from parakit.checkpoint.formats.dcp import reader as dcp
+from parakit.checkpoint.formats.dcp.uncoordinated import RANK_METADATA, UncoordinatedDcpCheckpoint
+from parakit.checkpoint.formats.diagnosis import (
     PEEK_BYTES,
     describe_folder,
     is_lfs_pointer,
     refuse_folder_of_checkpoints,
     unknown_file,
 )
-from parakit.checkpoint.foreign.paths import require_inside, split
-from parakit.checkpoint.foreign.safetensors import SHARD_NAME, SafetensorsCheckpoint
-from parakit.checkpoint.foreign.torch_save import TorchSaveCheckpoint
-from parakit.checkpoint.foreign.zips import MAGIC
-from parakit.checkpoint.in_flight import wait_for_saves
-from parakit.checkpoint.limits import MAX_HEADER_BYTES, is_too_deep
-from parakit.checkpoint.native.folder import MANIFEST, is_ours
-from parakit.checkpoint.native.native_checkpoint import NativeCheckpoint
+from parakit.checkpoint.formats.native.folder import MANIFEST, is_ours
+from parakit.checkpoint.formats.native.native_checkpoint import NativeCheckpoint
+from parakit.checkpoint.formats.paths import require_inside, split
+from parakit.checkpoint.formats.reader import Backend
+from parakit.checkpoint.formats.safetensors.reader import SHARD_NAME, SafetensorsCheckpoint
+from parakit.checkpoint.formats.torch_save.archive import LEGACY_MAGIC
+from parakit.checkpoint.formats.torch_save.reader import TorchSaveCheckpoint
+from parakit.checkpoint.formats.torch_save.zips import MAGIC
+from parakit.checkpoint.io.in_flight import wait_for_saves
 from parakit.checkpoint.stores.storage import DamageError, Entry, PathLike, Storage, reading, storage_for
+from parakit.checkpoint.tree.limits import MAX_HEADER_BYTES, is_too_deep
 from parakit.errors import CheckpointError
 
 # In the order in which transformers looks for them.

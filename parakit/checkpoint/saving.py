@@ -12,15 +12,15 @@ from typing import Any
 import msgspec
 import torch
 
-from parakit.checkpoint.background import Background
-from parakit.checkpoint.in_flight import wait_for_saves
-from parakit.checkpoint.memory import stream_of
-from parakit.checkpoint.native import folder
-from parakit.checkpoint.native.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
-from parakit.checkpoint.native.manifest import DataFile, Manifest
-from parakit.checkpoint.peers import GroupPeers, Peers
-from parakit.checkpoint.progress import Progress
-from parakit.checkpoint.replicas import Replicas
+from parakit.checkpoint.agreement.peers import GroupPeers, Peers
+from parakit.checkpoint.agreement.replicas import Replicas
+from parakit.checkpoint.formats.native import folder
+from parakit.checkpoint.formats.native.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
+from parakit.checkpoint.formats.native.manifest import DataFile, Manifest
+from parakit.checkpoint.io.background import Background
+from parakit.checkpoint.io.in_flight import wait_for_saves
+from parakit.checkpoint.io.memory import stream_of
+from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.state.capture import Capture
 from parakit.checkpoint.state.outline import Merger, Outline
 from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for

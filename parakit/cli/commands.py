@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import parakit as pk
-from parakit.checkpoint.base import backend_of
+from parakit.checkpoint.formats.checkpoint import backend_of
 from parakit.checkpoint.opening import open_backend
-from parakit.checkpoint.renaming import renamer
 from parakit.checkpoint.stores.storage import DamageError
+from parakit.checkpoint.tree.renaming import renamer
 from parakit.cli import reports
 from parakit.cli.output import print_json, print_line
 from parakit.cli.targets import Placement, pair_of

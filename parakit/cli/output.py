@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from parakit.checkpoint.nodes import SEQUENCES, TorchValue
+from parakit.checkpoint.tree.nodes import SEQUENCES, TorchValue
 
 
 def printable(text: str) -> str:

@@ -13,7 +13,7 @@ from parakit.geometry.text import format_bytes, format_count
 from parakit.planning.load_plan import transfer_of
 
 if TYPE_CHECKING:
-    from parakit.checkpoint.backend import Backend
+    from parakit.checkpoint.formats.reader import Backend
     from parakit.checkpoint.tools.comparison import Diff
     from parakit.planning.load_plan import LoadPlan
 

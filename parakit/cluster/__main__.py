@@ -14,7 +14,7 @@ import time
 from parakit.cluster.launching import handshake
 from parakit.cluster.launching.handshake import Hello, Proofs
 from parakit.cluster.launching.keeper import Child, preload
-from parakit.cluster.wire import Channel
+from parakit.cluster.protocol.wire import Channel
 from parakit.errors import ParakitError
 
 _POLL_SECONDS = 0.05

@@ -12,14 +12,14 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from parakit.cluster.cell_names import current_cell
-from parakit.cluster.diagnosis import ClusterStatus
-from parakit.cluster.hub import Launcher
+from parakit.cluster.controller.diagnosis import ClusterStatus
+from parakit.cluster.controller.hub import Launcher
+from parakit.cluster.controller.session import Session
 from parakit.cluster.launching.local import LocalLauncher
-from parakit.cluster.messages import Settings
-from parakit.cluster.record import CollectiveRecord
-from parakit.cluster.session import Session
-from parakit.cluster.shipping import pack
+from parakit.cluster.notebook.cell_names import current_cell
+from parakit.cluster.protocol.messages import Settings
+from parakit.cluster.protocol.record import CollectiveRecord
+from parakit.cluster.protocol.shipping import pack
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_count
 
@@ -122,7 +122,7 @@ class Cluster:
 
         The notebook's globals that it uses go with it. Any other name is looked up on the rank.
         """
-        from parakit.cluster.results import local_value
+        from parakit.cluster.controller.results import local_value
 
         if not callable(fn):
             raise ParakitError(f"run() takes a function, not {fn!r}. For code as text, use execute().")
@@ -147,14 +147,14 @@ class Cluster:
 
         With `whole=True` it is one value instead: the lowest rank's, with each DTensor in it assembled.
         """
-        from parakit.cluster.results import local_value, whole_value
+        from parakit.cluster.controller.results import local_value, whole_value
 
         parcels = self._ask(ranks, "pull", _expression(expression), whole)
         return whole_value(parcels) if whole else list(map(local_value, parcels))
 
     def specs(self, expression: str) -> ModelSpecs:
         """The specs of a model, a tensor or a nested state on the ranks, for `pk.show` and `pk.explore`."""
-        from parakit.cluster.results import merge_specs
+        from parakit.cluster.controller.results import merge_specs
 
         return merge_specs(self._ask(None, "specs", _expression(expression)))
 

@@ -22,7 +22,7 @@ from parakit.views.survey import survey_of
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from parakit.sharding.plan import ShardingPlan
+    from parakit.sharding.plan.sharding_plan import ShardingPlan
 
 
 def show(

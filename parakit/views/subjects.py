@@ -77,7 +77,7 @@ def is_tensor(value: object) -> bool:
 
 
 def is_record(value: object) -> bool:
-    return _is_instance(value, "parakit.cluster.record", "CollectiveRecord")
+    return _is_instance(value, "parakit.cluster.protocol.record", "CollectiveRecord")
 
 
 def _is_module(value: object) -> bool:
@@ -85,7 +85,7 @@ def _is_module(value: object) -> bool:
 
 
 def _is_sharding_plan(value: object) -> bool:
-    return _is_instance(value, "parakit.sharding.plan", "ShardingPlan")
+    return _is_instance(value, "parakit.sharding.plan.sharding_plan", "ShardingPlan")
 
 
 def _holds_live_values(nested: Mapping[Any, object]) -> bool:

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import parakit as pk
-from parakit.checkpoint.foreign.export import Export
+from parakit.checkpoint.formats.export import Export
 from tests.checkpoint.foreign.support import assert_same, awkward_tensors, noise
 
 FORMATS = ["parakit", "dcp", "huggingface", "safetensors", "torch"]
@@ -261,7 +261,7 @@ def test_another_format_is_never_overwritten(tmp_path):
 
 KILLED = """
 import os, sys, parakit as pk
-from parakit.checkpoint.foreign.export import Export
+from parakit.checkpoint.formats.export import Export
 read = Export.read
 Export.read = lambda self, name, box: os.kill(os.getpid(), 9) if name == "c" else read(self, name, box)
 pk.convert("new", sys.argv[1], format=sys.argv[1], max_file_bytes=64, overwrite=True)

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parakit as pk
-from parakit.checkpoint.header import parse_header
-from parakit.checkpoint.limits import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES
-from parakit.checkpoint.native.manifest import decode_manifest
+from parakit.checkpoint.formats.native.manifest import decode_manifest
+from parakit.checkpoint.formats.safetensors.header import parse_header
 from parakit.checkpoint.stores.storage import DamageError
+from parakit.checkpoint.tree.limits import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES
 from tests.checkpoint.helpers import data_files, edit_manifest, flip, manifest_text, raises, snapshot
 from tests.checkpoint.version_1 import FOLDER
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import parakit as pk
-from parakit.checkpoint import background
+from parakit.checkpoint.io import background
 from parakit.checkpoint.stores.local import LocalWriter
 from tests import soak_kills
 from tests.checkpoint.helpers import assert_same, make_model, raises, snapshot, train

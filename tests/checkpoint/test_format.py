@@ -12,7 +12,7 @@ import xxhash
 from safetensors import safe_open
 
 import parakit as pk
-from parakit.checkpoint.native.manifest import Manifest, encode_manifest
+from parakit.checkpoint.formats.native.manifest import Manifest, encode_manifest
 from tests.checkpoint import version_1
 from tests.checkpoint.helpers import assert_same, data_files
 from tests.checkpoint.version_1 import FOLDER, numbered

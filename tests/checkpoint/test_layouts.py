@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parakit as pk
-from parakit.checkpoint.base import backend_of
-from parakit.checkpoint.fetching import Fetch, fetch
-from parakit.checkpoint.memory import Sinks, as_raw
-from parakit.checkpoint.native.offline import write_checkpoint
-from parakit.checkpoint.nodes import Stored
+from parakit.checkpoint.formats.checkpoint import backend_of
+from parakit.checkpoint.formats.native.offline import write_checkpoint
+from parakit.checkpoint.io.fetching import Fetch, fetch
+from parakit.checkpoint.io.memory import Sinks, as_raw
 from parakit.checkpoint.stores.local import LocalReader
+from parakit.checkpoint.tree.nodes import Stored
 from parakit.tensors.describe import local_pieces
 from tests.checkpoint.helpers import assert_same, bytes_read, raises
 

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parakit as pk
-from parakit.checkpoint import values
-from parakit.checkpoint.limits import MAX_NESTING
+from parakit.checkpoint.tree import tagged_json as values
+from parakit.checkpoint.tree.limits import MAX_NESTING
 from parakit.geometry.dtypes import ITEMSIZES
 from tests.checkpoint.helpers import assert_same, raises
 

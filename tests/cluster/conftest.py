@@ -5,8 +5,10 @@ import parakit as pk
 from tests.cluster.kernel import PATIENCE, Kernel
 
 # Where a late rank stops, and whether a report names it, depends on these. A loaded machine must not.
-WAITS_FOR_LATE_RANKS = [f"parakit.cluster.job.{name}" for name in ("_GRACE_SECONDS", "_GATE_SECONDS")]
-WAITS_FOR_LATE_RANKS += ["parakit.cluster.hub._KEEPER_SECONDS"]
+WAITS_FOR_LATE_RANKS = [
+    f"parakit.cluster.controller.job.{name}" for name in ("_GRACE_SECONDS", "_GATE_SECONDS")
+]
+WAITS_FOR_LATE_RANKS += ["parakit.cluster.controller.hub._KEEPER_SECONDS"]
 
 
 @pytest.fixture(scope="session")

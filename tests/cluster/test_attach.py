@@ -12,7 +12,7 @@ import pytest
 import parakit as pk
 from parakit.cluster.__main__ import call
 from parakit.cluster.launching import handshake
-from parakit.cluster.wire import Codec, Keys
+from parakit.cluster.protocol.wire import Codec, Keys
 from tests.cluster.kernel import PATIENCE, is_gone, wait_until
 
 

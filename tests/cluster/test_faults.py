@@ -77,7 +77,7 @@ def test_a_fault_is_named_and_the_next_sums_are_right(cluster, name):
     ],
 )
 def test_ranks_that_reach_no_collective_are_interrupted(cluster, monkeypatch, code, message):
-    monkeypatch.setattr("parakit.cluster.job._GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("parakit.cluster.controller.job._GRACE_SECONDS", 0.1)
     with pytest.raises(pk.RankError, match=message):
         cluster.execute(f"import time; {code}; time.sleep(1000)")
     assert_communicates(cluster)

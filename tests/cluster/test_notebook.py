@@ -171,7 +171,7 @@ def test_a_long_cell_streams_says_who_waits_and_never_times_out(kernel, tmp_path
     signal_file = tmp_path / "go"
     # The notebook's clock leaps an hour each time that it is read.
     kernel.run(
-        "import itertools, types, parakit.cluster.job as job\n"
+        "import itertools, types, parakit.cluster.controller.job as job\n"
         "hours, real_time = itertools.count(1), job.time\n"
         "job.time = types.SimpleNamespace(monotonic=lambda: 3600 * next(hours))"
     )

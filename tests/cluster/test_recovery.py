@@ -114,7 +114,7 @@ def test_an_interrupt_lets_an_optimizer_step_end(cluster, tmp_path):
 @pytest.mark.parametrize("steps_before", [0, 1, 2])
 def test_ddp_recovers_around_its_bucket_rebuild(cluster, monkeypatch, options, steps_before):
     if "static_graph" in options:  # Its first backward waits in C++, where the rank seems busy.
-        monkeypatch.setattr("parakit.cluster.job._GRACE_SECONDS", 1)
+        monkeypatch.setattr("parakit.cluster.controller.job._GRACE_SECONDS", 1)
     cluster.execute(DDP.format(options=options) + "backward()\n" * steps_before)
     with pytest.raises(pk.RankError, match="rank 2 raised"):
         cluster.execute("1 / (rank - 2); optimizer.zero_grad(); backward()")

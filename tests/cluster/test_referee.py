@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parakit.cluster.diagnosis import diagnose
-from parakit.cluster.messages import Call, Output, Signature
-from parakit.cluster.output.transcript import fold, visible
-from parakit.cluster.referee import Referee
+from parakit.cluster.controller.diagnosis import diagnose
+from parakit.cluster.controller.referee import Referee
+from parakit.cluster.notebook.transcript import fold, visible
+from parakit.cluster.protocol.messages import Call, Output, Signature
 
 RANKS = (0, 1, 2, 3)
 GROUPS = [RANKS, (0, 1), (2, 3), (0, 2), (1, 3)]

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import parakit as pk
-from parakit.sharding.embeddings.kernels import Reading
+from parakit.sharding.parallel.embeddings.kernels import Reading
 from parakit.tensors.describe import local_pieces
 from tests.tensors.test_dtensor import ordered
 

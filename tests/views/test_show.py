@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
 import parakit as pk
-from parakit.cluster.record import CollectiveEvent, CollectiveRecord
+from parakit.cluster.protocol.record import CollectiveEvent, CollectiveRecord
 from parakit.views.figures.picture import bundle
 from parakit.views.palette import INK, RANK_COLOURS, rank_colour
 from tests.views.examples import HOSTILE_NAMES, LLAMA3_8B, misfit, oddities, resharding

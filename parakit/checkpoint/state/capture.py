@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from parakit.checkpoint import values
-from parakit.checkpoint.limits import MAX_DIMS, MAX_NESTING
-from parakit.checkpoint.nodes import (
+from parakit.checkpoint.state.live import ParameterName, examine, is_stateful, module_entries, parameters_in
+from parakit.checkpoint.state.per_rank import PerRank
+from parakit.checkpoint.tree import tagged_json as values
+from parakit.checkpoint.tree.limits import MAX_DIMS, MAX_NESTING
+from parakit.checkpoint.tree.nodes import (
     Names,
     Pickled,
     SavedOptimizer,
@@ -26,8 +28,6 @@ from parakit.checkpoint.nodes import (
     join,
     rebuild,
 )
-from parakit.checkpoint.state.live import ParameterName, examine, is_stateful, module_entries, parameters_in
-from parakit.checkpoint.state.per_rank import PerRank
 from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES, dtype_name
 from parakit.geometry.layout import Layout

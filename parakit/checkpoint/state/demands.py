@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from parakit.checkpoint import values
-from parakit.checkpoint.backend import Backend
-from parakit.checkpoint.memory import as_tensor
-from parakit.checkpoint.native.offline import slabs
-from parakit.checkpoint.nodes import SavedPerRank, Stored, StoredArray
+from parakit.checkpoint.formats.native.offline import slabs
+from parakit.checkpoint.formats.reader import Backend
+from parakit.checkpoint.io.memory import as_tensor
 from parakit.checkpoint.state.live import examine
 from parakit.checkpoint.state.per_rank import PerRank, gathered
 from parakit.checkpoint.state.resolving import Resolver
+from parakit.checkpoint.tree import tagged_json as values
+from parakit.checkpoint.tree.nodes import SavedPerRank, Stored, StoredArray
 from parakit.errors import CheckpointError
 from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice, takewhile
 from typing import Any
 
-from parakit.checkpoint.nodes import SEQUENCES, SavedPerRank, TextKeyed, children, join, leaves
+from parakit.checkpoint.tree.nodes import SEQUENCES, SavedPerRank, TextKeyed, children, join, leaves
 
 ABSENT: Any = object()
 

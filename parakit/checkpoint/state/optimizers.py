@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from parakit.checkpoint.nodes import SavedOptimizer, Stored, children, join
 from parakit.checkpoint.state.demands import Demands, empty_like
 from parakit.checkpoint.state.live import ParameterName
 from parakit.checkpoint.state.lookup import ABSENT, Entries, as_list, is_container
+from parakit.checkpoint.tree.nodes import SavedOptimizer, Stored, children, join
 from parakit.geometry.dtypes import dtype_name, is_lossless
 from parakit.planning.matching import Problem, similar_name
 

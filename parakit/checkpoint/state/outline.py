@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from parakit.checkpoint import values
-from parakit.checkpoint.native.manifest import TensorTable, read_table, tabulate
-from parakit.checkpoint.nodes import (
+from parakit.checkpoint.formats.native.manifest import TensorTable, read_table, tabulate
+from parakit.checkpoint.tree import tagged_json as values
+from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
     Names,
     SavedOptimizer,

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from parakit.checkpoint.backend import Backend
-from parakit.checkpoint.native.offline import slabs
+from parakit.checkpoint.formats.native.offline import slabs
+from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.state.demands import Demand
 from parakit.errors import CheckpointError
 from parakit.tensors.compat.dtensor import local_tensor

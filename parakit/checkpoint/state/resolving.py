@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from parakit.checkpoint import values
-from parakit.checkpoint.nodes import (
+from parakit.checkpoint.tree import tagged_json as values
+from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
     Foreign,
     Pickled,

@@ -12,8 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from parakit.checkpoint.native.manifest import FORMAT
-from parakit.checkpoint.nodes import (
+from parakit.checkpoint.formats.native.manifest import FORMAT
+from parakit.checkpoint.state.demands import Demands
+from parakit.checkpoint.state.live import ParameterName, is_stateful, module_entries, parameters_in
+from parakit.checkpoint.state.lookup import ABSENT, Entries, dotted_prefixes, is_container
+from parakit.checkpoint.state.optimizers import OptimizerMatch
+from parakit.checkpoint.state.per_rank import PerRank
+from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
     Foreign,
     Pickled,
@@ -25,11 +30,6 @@ from parakit.checkpoint.nodes import (
     leaves,
     rebuild,
 )
-from parakit.checkpoint.state.demands import Demands
-from parakit.checkpoint.state.live import ParameterName, is_stateful, module_entries, parameters_in
-from parakit.checkpoint.state.lookup import ABSENT, Entries, dotted_prefixes, is_container
-from parakit.checkpoint.state.optimizers import OptimizerMatch
-from parakit.checkpoint.state.per_rank import PerRank
 from parakit.errors import CheckpointError
 from parakit.planning.matching import Problem, similar_name
 from parakit.tensors.compat.state import customises_loading

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from parakit.checkpoint.backend import Backend
-from parakit.checkpoint.fetching import raw_dtype
-from parakit.checkpoint.foreign.foreign_checkpoint import ForeignCheckpoint
-from parakit.checkpoint.nodes import (
+from parakit.checkpoint.formats.foreign_checkpoint import ForeignCheckpoint
+from parakit.checkpoint.formats.reader import Backend
+from parakit.checkpoint.io.fetching import raw_dtype
+from parakit.checkpoint.tools.optimizers import rename_parameters
+from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
     Names,
     SavedPerRank,
@@ -24,9 +25,8 @@ from parakit.checkpoint.nodes import (
     rebuild,
     stored_in,
 )
-from parakit.checkpoint.renaming import Rename, rename_tree, renamer
-from parakit.checkpoint.tools.optimizers import rename_parameters
-from parakit.checkpoint.values import describe_dtype
+from parakit.checkpoint.tree.renaming import Rename, rename_tree, renamer
+from parakit.checkpoint.tree.tagged_json import describe_dtype
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES, dtype_name
@@ -133,7 +133,7 @@ class Contents:
             self._hold(name, raw, node.dtype.name if typed else "uint8")
             return StoredArray(name, describe_dtype(node.dtype), node.shape)
         if "torch" in sys.modules and isinstance(node, sys.modules["torch"].Tensor):
-            from parakit.checkpoint.memory import as_raw
+            from parakit.checkpoint.io.memory import as_raw
 
             name = self._names.keep(path)
             self._hold(name, as_raw(node), dtype_name(node.dtype))

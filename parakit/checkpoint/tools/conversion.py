@@ -7,13 +7,21 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args
 
-from parakit.checkpoint.base import Checkpoint
-from parakit.checkpoint.foreign import dcp, hub_export, torch_export
-from parakit.checkpoint.foreign.destination import Destination, same_path
-from parakit.checkpoint.foreign.export import Export
-from parakit.checkpoint.foreign.paths import split
-from parakit.checkpoint.native.offline import write_checkpoint
-from parakit.checkpoint.nodes import (
+from parakit.checkpoint.formats.checkpoint import Checkpoint
+from parakit.checkpoint.formats.dcp import reader as dcp
+from parakit.checkpoint.formats.destination import Destination, same_path
+from parakit.checkpoint.formats.export import Export
+from parakit.checkpoint.formats.native.offline import write_checkpoint
+from parakit.checkpoint.formats.paths import split
+from parakit.checkpoint.formats.safetensors import hub_export
+from parakit.checkpoint.formats.torch_save import torch_export
+from parakit.checkpoint.io.progress import Progress
+from parakit.checkpoint.opening import TORCH_SUFFIXES, open_backend, open_checkpoint
+from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
+from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches
+from parakit.checkpoint.tools.elements import is_float
+from parakit.checkpoint.tools.optimizers import cast_parameters
+from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
     Foreign,
     Pickled,
@@ -27,14 +35,8 @@ from parakit.checkpoint.nodes import (
     rebuild,
     stored_in,
 )
-from parakit.checkpoint.opening import TORCH_SUFFIXES, open_backend, open_checkpoint
-from parakit.checkpoint.progress import Progress
-from parakit.checkpoint.renaming import Rename
-from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
-from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches
-from parakit.checkpoint.tools.elements import is_float
-from parakit.checkpoint.tools.optimizers import cast_parameters
-from parakit.checkpoint.values import encode
+from parakit.checkpoint.tree.renaming import Rename
+from parakit.checkpoint.tree.tagged_json import encode
 from parakit.errors import CheckpointError, ShardingError
 from parakit.geometry.dtypes import dtype_name
 from parakit.geometry.layout import Layout

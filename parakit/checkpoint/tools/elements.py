@@ -25,7 +25,7 @@ def as_numbers(raw: np.ndarray, dtype: str) -> np.ndarray:
     if dtype in _IN_NUMPY:
         return raw.view(dtype)
     if is_float(dtype):
-        from parakit.checkpoint.memory import as_tensor
+        from parakit.checkpoint.io.memory import as_tensor
 
         return as_tensor(raw, dtype).float().numpy()
     return raw
@@ -76,7 +76,7 @@ def cast(raw: np.ndarray, source: str, target: str, name: str) -> np.ndarray:
     """Raw floating-point elements in another dtype, rounded as torch rounds them."""
     import torch
 
-    from parakit.checkpoint.memory import as_raw, as_tensor
+    from parakit.checkpoint.io.memory import as_raw, as_tensor
 
     values, dtype = as_tensor(raw, source), getattr(torch, target)
     values = values.float() if values.itemsize == 1 else values

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from parakit.checkpoint.nodes import SEQUENCES, SavedOptimizer, is_optimizer, leaves, rebuild
 from parakit.checkpoint.tools.elements import is_float
+from parakit.checkpoint.tree.nodes import SEQUENCES, SavedOptimizer, is_optimizer, leaves, rebuild
 
 
 def rename_parameters(tree: dict[Any, Any], new_name: Callable[[str], str | None]) -> dict[Any, Any]:

@@ -9,7 +9,7 @@ import socket
 import sys
 
 from parakit.cluster.launching.keeper import Child, preload
-from parakit.cluster.wire import Channel
+from parakit.cluster.protocol.wire import Channel
 
 _POLL_SECONDS = 0.05
 

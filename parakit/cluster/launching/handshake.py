@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from parakit.cluster.wire import Keys
+from parakit.cluster.protocol.wire import Keys
 from parakit.errors import ParakitError
 
 DEFAULT_SECRET_FILE = "~/.config/parakit/secret"

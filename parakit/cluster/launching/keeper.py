@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from parakit.cluster.wire import Channel
+from parakit.cluster.protocol.wire import Channel
 
 _LAST_WORDS_BYTES = 32_000
 # A crash report ends with the frames that led to the user's code, and a list of all extension modules.

@@ -10,11 +10,11 @@ import socket
 import sys
 from contextlib import suppress
 
-from parakit.cluster.hub import Connections
+from parakit.cluster.controller.hub import Connections
 from parakit.cluster.launching import handshake
 from parakit.cluster.launching.handshake import Hello, Proofs
-from parakit.cluster.messages import Settings
-from parakit.cluster.wire import Keys
+from parakit.cluster.protocol.messages import Settings
+from parakit.cluster.protocol.wire import Keys
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_ranks
 

@@ -16,8 +16,8 @@ import IPython
 import torch
 
 import parakit
-from parakit.cluster.cell_names import SOURCE_LABELS
-from parakit.cluster.messages import Failure
+from parakit.cluster.notebook.cell_names import SOURCE_LABELS
+from parakit.cluster.protocol.messages import Failure
 from parakit.cluster.rank.interrupts import stack
 from parakit.tensors.collector import collector_paused
 

@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from parakit.cluster.protocol.wire import Channel
 from parakit.cluster.rank.interrupts import atomic
 from parakit.cluster.rank.threads import start_thread
-from parakit.cluster.wire import Channel
 
 
 class Link:

@@ -21,21 +21,22 @@ import torch
 import torch.distributed as dist
 
 import parakit
-from parakit.cluster.messages import RUNS_CODE, Changes, Outcome, Repair, Settings
-from parakit.cluster.rank import frames, guard, hardware
-from parakit.cluster.rank.bars import redirect_bars
-from parakit.cluster.rank.capture import Capture
+from parakit.cluster.controller.results import Part
+from parakit.cluster.protocol.messages import RUNS_CODE, Changes, Outcome, Repair, Settings
+from parakit.cluster.protocol.shipping import Parcel, pack, unpack
+from parakit.cluster.protocol.wire import Channel
+from parakit.cluster.rank import frames, hardware
+from parakit.cluster.rank.collectives import guard
+from parakit.cluster.rank.collectives.operations import Operations
+from parakit.cluster.rank.collectives.store import LinkStore
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
-from parakit.cluster.rank.operations import Operations
-from parakit.cluster.rank.repair import reset_models, reshard_models
+from parakit.cluster.rank.output.bars import redirect_bars
+from parakit.cluster.rank.output.capture import Capture
+from parakit.cluster.rank.recovery.repair import reset_models, reshard_models
+from parakit.cluster.rank.recovery.training import Training
 from parakit.cluster.rank.shell import RankShell
-from parakit.cluster.rank.store import LinkStore
 from parakit.cluster.rank.threads import start_thread, user_threads
-from parakit.cluster.rank.training import Training
-from parakit.cluster.results import Part
-from parakit.cluster.shipping import Parcel, pack, unpack
-from parakit.cluster.wire import Channel
 from parakit.geometry.spec import ModelSpecs
 from parakit.tensors.compat.c10d import NO_TIMEOUT
 from parakit.tensors.compat.dtensor import local_tensor

@@ -14,8 +14,8 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from parakit.cluster.messages import Output
-from parakit.cluster.shipping import Source, remember_source
+from parakit.cluster.protocol.messages import Output
+from parakit.cluster.protocol.shipping import Source, remember_source
 from parakit.errors import ParakitError
 from parakit.tensors.describe import spec_of
 

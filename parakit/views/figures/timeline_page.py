@@ -16,7 +16,7 @@ from parakit.views.figures.sheet import MARGIN, Area, Sheet, text_width
 from parakit.views.palette import ALERT, MUTED, OPERATION_COLOURS, PANEL, PAPER, RULE, rank_colour
 
 if TYPE_CHECKING:
-    from parakit.cluster.record import CollectiveEvent, CollectiveRecord
+    from parakit.cluster.protocol.record import CollectiveEvent, CollectiveRecord
 
 _THINNEST = 0.8
 _HATCH = "//////"

@@ -1,1 +1,0 @@
-"""Readers and writers for the checkpoint formats of other software."""

@@ -1,0 +1,1 @@
+"""The formats that parakit reads and writes."""

@@ -1,0 +1,1 @@
+"""Torch's distributed checkpoints."""

@@ -1,0 +1,1 @@
+"""parakit's own format."""

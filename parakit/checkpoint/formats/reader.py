@@ -1,0 +1,162 @@
+"""What the readers of all formats have in common."""
+
+from __future__ import annotations
+
+import warnings
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parakit.checkpoint.io.fetching import Fetch, Place, fetch, lock_of, raw_array, verify_chunk
+from parakit.checkpoint.io.progress import Progress
+from parakit.checkpoint.stores.storage import DamageError, Storage
+from parakit.checkpoint.tree.nodes import Stored, leaves
+from parakit.errors import CheckpointError
+from parakit.geometry.box import Box
+from parakit.geometry.layout import Layout
+from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.geometry.text import format_bytes, format_count
+from parakit.planning.chunks import Source
+from parakit.planning.load_plan import LoadPlan
+from parakit.planning.matching import similar_name
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_FAULTS_SHOWN = 20
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """What `Checkpoint.verify` found to be whole, and the files beside it that are no part of it."""
+
+    file_count: int
+    nbytes: int
+    checksummed: bool
+    stray_files: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        result = "match their checksums" if self.checksummed else "can be read, but have no checksums"
+        stray = f"; stray files: {', '.join(self.stray_files)}" if self.stray_files else ""
+        return f"<{format_bytes(self.nbytes)} in {format_count(self.file_count, 'file')} {result}{stray}>"
+
+
+class Backend(Source):
+    """One opened checkpoint, as parakit uses it. Each format has a subclass."""
+
+    format: str
+    """The name of the format, such as "parakit"."""
+    storage: Storage
+    """The folder that `file_of` names files in."""
+    checksummed = False
+    identity: str = ""
+    """Differs between two saves to one path, if the format can tell them apart."""
+
+    @abstractmethod
+    def locate(self, name: str, chunk: int) -> Place:
+        """Where the row-major bytes of one chunk lie. Raises if its file is not what it should be."""
+
+    def prepare(self, chunks: Iterable[tuple[str, int]]) -> None:
+        """A hint that these (stored name, chunk) pairs are located next, for formats that batch that."""
+
+    @cached_property
+    def tree(self) -> dict[Any, Any]:
+        """The saved state, with a `Stored` node for each tensor. A dotted key stands for nested ones."""
+        return {name: Stored(name) for name in self.tensors}
+
+    @property
+    def path(self) -> str:
+        """The absolute path or URL."""
+        return self.storage.location
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """Everything but the tensors, by dotted name."""
+        return {path: leaf for path, leaf in leaves(self.tree) if not isinstance(leaf, Stored)}
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all tensors, counting a shared one once."""
+        return sum(spec.nbytes for name, spec in self.tensors.items() if name not in self.ties)
+
+    def read(self, name: str, *, box: Box | None = None) -> torch.Tensor:
+        """One whole tensor, or one box of it, on the CPU."""
+        from parakit.checkpoint.io.memory import as_tensor
+
+        return as_tensor(self.read_raw(name, box=box), self.tensors[name].dtype)
+
+    def read_raw(self, name: str, *, box: Box | None = None) -> np.ndarray:
+        """Like `read`, without torch: an array whose elements have the right size and bits, but no type."""
+        if name not in self.tensors:
+            near = similar_name(str(name), list(self.tensors))
+            hint = f"Did you mean {near!r}?" if near else "Its .tensors and .values list the names."
+            raise CheckpointError(f"{self.path} has no tensor named {name!r}. {hint}")
+        saved = self.tensors[name]
+        box = Box.whole(saved.shape) if box is None else box
+        spec = TensorSpec(saved.shape, saved.dtype, Layout.from_boxes({0: [box]}))
+        plan = LoadPlan(self, ModelSpecs({name: spec}), {name: self.ties.get(name, name)}, [])
+        out = raw_array(box.sizes, saved.itemsize)
+        fetch(self, [Fetch.of(plan, read, out) for read in plan.reads(0)])
+        return out
+
+    def verify(self, *, progress: bool | None = None) -> Verification:
+        """See `Checkpoint.verify`."""
+        by_file = self.chunks_by_file()
+        faults: list[str] = []
+        with Progress("Verifying", self.nbytes, progress) as bar, lock_of(self):
+            for file, chunks in by_file.items():
+                faults += dict.fromkeys(self.faults_in(file, chunks, bar))
+        if faults:
+            hidden = len(faults) - _MOST_FAULTS_SHOWN
+            lines = faults[:_MOST_FAULTS_SHOWN] + [f"and {hidden:,} more"] * (hidden > 0)
+            raise DamageError("\n  ".join([f"The checkpoint {self.path} is damaged:", *lines]))
+        stray = tuple(self.stray_files())
+        if stray:
+            warnings.warn(
+                f"{self.path} has stray files, which other readers would mix in: {', '.join(stray)}. "
+                "Delete them, unless a save is writing them right now.",
+                stacklevel=3,
+            )
+        return Verification(len(by_file), self.nbytes, self.checksummed, stray)
+
+    def chunks_by_file(self) -> dict[str, list[tuple[str, int]]]:
+        """The (stored name, chunk) pairs in each data file."""
+        found = defaultdict(list)
+        for name in self.tensors:
+            if name not in self.ties:
+                for chunk in range(len(self.chunks(name))):
+                    found[self.file_of(name, chunk)].append((name, chunk))
+        return found
+
+    def faults_in(self, file: str, chunks: list[tuple[str, int]], progress: Progress) -> Iterable[str]:
+        """What is wrong with these chunks of one file."""
+        readers = set()
+        for name, chunk in chunks:
+            try:
+                place = self.locate(name, chunk)
+                readers.add(place.reader)
+                verify_chunk(self, name, chunk, place, progress)
+            except CheckpointError as error:
+                yield str(error)
+        for reader in readers:
+            reader.close()
+
+    def stray_files(self) -> list[str]:
+        """Data files in the folder that are no part of the checkpoint."""
+        return []
+
+    @property
+    def world_size(self) -> int:
+        """The ranks that the tensors' layouts span."""
+        return max((spec.layout.mesh.world_size for spec in set(self.tensors.values())), default=1)
+
+    def headline(self) -> str:
+        return (
+            f"({self.format}): {format_count(len(self.tensors) - len(self.ties), 'tensor')}, "
+            f"{format_bytes(self.nbytes)}, from {format_count(self.world_size, 'rank')}"
+        )

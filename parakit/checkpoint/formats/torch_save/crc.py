@@ -1,0 +1,62 @@
+"""Checks the CRCs of zip records as their bytes go by."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from parakit.checkpoint.formats.torch_save.archive import Span
+from parakit.checkpoint.formats.torch_save.zips import crc32
+from parakit.checkpoint.io.fetching import WINDOW
+from parakit.checkpoint.stores.storage import DamageError, Reader
+
+
+class CrcReader(Reader):
+    """A file in which every watched record is checked once it has been read in order from start to end.
+
+    A CRC covers a whole record, so nothing can be said about one that is read only in part.
+    """
+
+    def __init__(self, file: Reader, path: str) -> None:
+        self._file, self._path = file, path
+        self._watched: dict[int, tuple[Span, str, int]] = {}
+        self._running: dict[int, tuple[Span, str, int]] = {}
+        self.checked: set[Span] = set()
+
+    def watch(self, span: Span, name: str) -> None:
+        if span.crc and span.size:
+            self._watched[span.start] = (span, name, 0)
+
+    def check(self, span: Span, name: str) -> None:
+        """Reads one record, and checks its CRC if it has one."""
+        self.watch(span, name)
+        buffer, stop = memoryview(bytearray(min(WINDOW, span.size))), span.start + span.size
+        self.expect([(span.start, stop)])
+        for start in range(span.start, stop, WINDOW):
+            self.read_into(start, buffer[: stop - start])
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._file.read_into(offset, out)
+        found = self._watched.get(offset) or self._running.pop(offset, None)
+        if found is None:
+            return
+        span, name, crc = found
+        left = span.start + span.size - offset
+        crc = crc32(out[:left], crc)
+        if len(out) < left:
+            self._running[offset + len(out)] = (span, name, crc)
+        elif crc == span.crc:
+            self.checked.add(span)
+        else:
+            raise DamageError(f"{self._path} is damaged: {name!r} fails its CRC.")
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._file.read(offset, count)
+
+    def size(self) -> int:
+        return self._file.size()
+
+    def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
+        self._file.expect(ranges)
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,1 +1,0 @@
-"""parakit's own format on disk. docs/format.md describes it."""

@@ -1,0 +1,1 @@
+"""What the notebook's user sees and types."""

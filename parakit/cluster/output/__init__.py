@@ -1,1 +1,0 @@
-"""What the ranks print, as the notebook or the terminal shows it."""

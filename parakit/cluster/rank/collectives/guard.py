@@ -1,0 +1,270 @@
+"""The process group that every collective on a rank goes through."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parakit.cluster.protocol.messages import Signature
+from parakit.cluster.rank.collectives.operations import Operations
+from parakit.cluster.rank.collectives.staging import Staging, leaves
+from parakit.cluster.rank.interrupts import atomic
+from parakit.geometry.text import format_ranks
+from parakit.tensors.compat import c10d
+
+
+def install(operations: Operations, device: torch.device, world_size: int) -> None:
+    """Makes every process group of this rank, from the default one on, a GuardedGroup."""
+    everyone = ("new groups", tuple(range(world_size)), "world")
+
+    @atomic
+    def announce(request: c10d.GroupRequest) -> None:
+        # All ranks make the group or none does. Otherwise their counters, and all later names, drift.
+        if request.numbered:
+            c10d.set_group_count(int(request.name))
+            signature = Signature("new_group", f"ranks {list(request.members)}")
+            operations.submit(signature, everyone, None, [], blocking=True).wait()
+            c10d.set_group_count(int(request.name) + 1)
+
+    c10d.intercept_groups(announce, lambda request: GuardedGroup(operations, request, device, world_size))
+
+
+class GuardedGroup(c10d.PythonGroup):
+    """Describes each call for the referee, and has it carried out once all members agree."""
+
+    def __init__(
+        self, operations: Operations, request: c10d.GroupRequest, device: torch.device, world_size: int
+    ) -> None:
+        members = request.members
+        devices = ["cpu"] if device.type == "cpu" else ["cuda", "cpu"]
+        super().__init__(members.index(operations.rank), len(members), request.backend, devices)
+        self._operations, self._request = operations, request
+        self._is_world = members == tuple(range(world_size))
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        tensors, opts = _listed(tensors), _reduce_options(dist.AllreduceOptions(), opts)
+        return self._collective("allreduce", _same("all_reduce", tensors, _op(opts)), tensors, tensors, opts)
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
+        opts = _reduce_options(dist.AllreduceCoalescedOptions(), opts)
+        signature = _same("all_reduce", tensors, _op(opts), "coalesced")
+        return self._collective("allreduce_coalesced", signature, tensors, tensors, opts)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        tensors, opts = _listed(tensors), _root_options(dist.BroadcastOptions(), opts)
+        signature = _same("broadcast", tensors, f"from {self._root(opts)}")
+        return self._collective("broadcast", signature, tensors, tensors, opts)
+
+    def reduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        opts = opts or dist.ReduceOptions()
+        signature = _same("reduce", tensors, _op(opts), f"to {self._root(opts)}")
+        return self._collective("reduce", signature, tensors, tensors, opts)
+
+    def allgather(self, outputs: Any, inputs: Any, *opts: Any) -> Any:  # type: ignore[override]
+        signature = self._exchange("all_gather", list(inputs) * self.size(), outputs[0], _bytes(inputs))
+        return self._collective("allgather", signature, outputs, outputs, inputs, *opts)
+
+    def allgather_coalesced(self, outputs: Any, inputs: Any, *opts: Any) -> Any:  # type: ignore[override]
+        signature = _same("all_gather", inputs, "into lists")
+        return self._collective("allgather_coalesced", signature, outputs, outputs, inputs, *opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, *opts: Any) -> Any:  # type: ignore[override]
+        signature = _same("all_gather", [tensor], f"into {_shape(output)}")
+        return self._collective("all_gather_single", signature, [output], output, tensor, *opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *opts: Any) -> Any:  # type: ignore[override]
+        signature = _same("all_gather", inputs, f"into {_shapes(outputs)}", "coalesced")
+        return self._collective("all_gather_single_coalesced", signature, outputs, outputs, inputs, *opts)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        opts = opts or dist.GatherOptions()
+        signature = _same("gather", inputs, f"to {self._root(opts)}")
+        return self._collective("gather", signature, outputs, outputs, inputs, opts)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+        signature = _same("gather", [tensor], f"to {self._root(opts)}", "into one tensor")
+        return self._collective("gather_single", signature, [output], output, tensor, opts)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        opts = opts or dist.ScatterOptions()
+        signature = _same("scatter", outputs, f"from {self._root(opts)}")
+        return self._collective("scatter", signature, outputs, outputs, inputs, opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        opts = _reduce_options(dist.ReduceScatterOptions(), opts)
+        signature = self._exchange("reduce_scatter", inputs[0], list(outputs) * self.size(), _bytes(inputs))
+        signature = signature._replace(detail=_op(opts))
+        return self._collective("reduce_scatter", signature, outputs, outputs, inputs, opts)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
+        opts = _reduce_options(dist.ReduceScatterOptions(), opts)
+        signature = _same("reduce_scatter", [tensor], _op(opts), f"into {_shape(output)}")
+        return self._collective("reduce_scatter_single", signature, [output], output, tensor, opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        opts = _reduce_options(dist.ReduceScatterOptions(), opts)
+        signature = _same("reduce_scatter", inputs, _op(opts), f"into {_shapes(outputs)}", "coalesced")
+        return self._collective("reduce_scatter_single_coalesced", signature, outputs, outputs, inputs, opts)
+
+    def alltoall(self, outputs: Any, inputs: Any, *opts: Any) -> Any:  # type: ignore[override]
+        signature = self._exchange("all_to_all", inputs, outputs, _bytes(inputs))
+        return self._collective("alltoall", signature, outputs, outputs, inputs, *opts)
+
+    def all_to_all_single(  # type: ignore[override]
+        self, output: Tensor, tensor: Tensor, output_splits: list[int], input_splits: list[int], *opts: Any
+    ) -> Any:
+        detail = _dtype(tensor) if tensor.dtype == output.dtype else f"{_dtype(tensor)} as {_dtype(output)}"
+        sizes = self._split(tensor, input_splits), self._split(output, output_splits)
+        signature = Signature("all_to_all", detail, _bytes([tensor]), *sizes)
+        arguments = (output, tensor, output_splits, input_splits, *opts)
+        return self._collective("all_to_all_single", signature, [output], *arguments)
+
+    def barrier(self, opts: Any = None, timeout: Any = None) -> Any:  # type: ignore[override]
+        # All members have arrived when the referee says so, but earlier operations may still be in flight.
+        if self._request.backend == "nccl":
+            torch.cuda.synchronize()
+        return self._submit(Signature("barrier"), _after_earlier_ones, [], _is_blocking(opts))
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        self.barrier().wait(timeout)
+
+    def send(self, tensors: Any, peer: int, tag: int = 0) -> Any:
+        return self._point_to_point("send", tensors, peer, tag)
+
+    def recv(self, tensors: Any, peer: int, tag: int = 0) -> Any:
+        return self._point_to_point("recv", tensors, peer, tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        return self._point_to_point("recv", tensors, None, tag)
+
+    @torch.compiler.disable
+    def _collective(self, method: str, signature: Signature, written: Any, *arguments: Any) -> Any:
+        results, opts = list(leaves(written)), arguments[-1]
+        if "nccl" in self._request.backend and any(tensor.is_cuda for tensor in leaves(arguments)):
+            # NCCL orders its work by the caller's stream, so it is launched from here, after the meeting.
+            self._submit(signature, None, [], True).wait()
+            if hasattr(opts, "asyncOp"):
+                opts.asyncOp = True  # Otherwise there is no handle, which C++ callers need.
+            return c10d.method_of(self._nccl, method)(*arguments)
+        staging = Staging(arguments, results)
+
+        def transfer(group: dist.ProcessGroup) -> None:
+            if work := c10d.method_of(group, method)(*staging.arguments):
+                work.wait()
+            staging.copy_back()
+
+        return self._submit(signature, transfer, results, _is_blocking(opts))
+
+    @torch.compiler.disable
+    def _point_to_point(self, operation: str, tensors: list[Tensor], peer: int | None, tag: int) -> Any:
+        members = self._request.members
+        if peer is not None and (peer == self.rank() or not 0 <= peer < len(members)):
+            raise ValueError(
+                f"Rank {self.rank()} of a group of {len(members)} cannot {operation} with {peer}."
+            )
+        signature = _same(operation, tensors)._replace(peer=None if peer is None else members[peer], tag=tag)
+        staging = Staging((tensors,), tensors if operation == "recv" else [])
+
+        def transfer(pair: dist.ProcessGroup) -> None:
+            getattr(pair, operation)(*staging.arguments, 1 - pair.rank(), 0).wait()
+            staging.copy_back()
+
+        return self._submit(signature, transfer, list(tensors), False)
+
+    def _submit(self, signature: Signature, transfer: Any, results: list[Tensor], blocking: bool) -> Any:
+        group = (self._request.name, self._request.members, self._axis())
+        return self._operations.submit(signature, group, transfer, results, blocking=blocking)
+
+    @functools.cached_property
+    def _nccl(self) -> dist.ProcessGroup:
+        store = dist.PrefixStore(f"nccl/{self._request.name}/{self._request.members}", self._operations.store)
+        return c10d.stock_group("nccl", store, self.rank(), self.size())
+
+    def _axis(self) -> str:
+        if self.getGroupDesc().startswith("mesh_"):
+            return self.getGroupDesc().removeprefix("mesh_")
+        if not self._is_world:
+            return format_ranks(self._request.members)
+        return "world" if self is dist.group.WORLD else f"world (group {self._request.name[:8]})"
+
+    def _root(self, opts: Any) -> str:
+        members = self._request.members
+        if not 0 <= opts.rootRank < len(members):
+            raise ValueError(f"A group of {len(members)} ranks has no rank {opts.rootRank}.")
+        return f"rank {members[opts.rootRank]}"
+
+    def _exchange(
+        self, operation: str, sent: Sequence[Tensor], got: Sequence[Tensor], size: int
+    ) -> Signature:
+        if not len(sent) == len(got) == self.size():
+            raise ValueError(f"{operation} needs a list with one tensor for each of {self.size()} ranks.")
+        return Signature(operation, "", size, tuple(map(_shape, sent)), tuple(map(_shape, got)))
+
+    def _split(self, tensor: Tensor, rows: list[int]) -> tuple[int, ...]:
+        """The number of elements for each rank."""
+        total, size = len(tensor), self.size()
+        rows = list(rows) or [total // size] * size
+        if len(rows) != size or sum(rows) != total or min(rows) < 0:
+            raise ValueError(f"all_to_all_single cannot split {total} rows as {rows} among {size} ranks.")
+        row = math.prod(tensor.shape[1:])
+        return tuple(int(count) * row for count in rows)
+
+
+def _after_earlier_ones(group: dist.ProcessGroup) -> None:
+    """A carrier keeps its order, so reaching this is all that a barrier needs."""
+
+
+def _same(operation: str, tensors: Sequence[Tensor], *details: str) -> Signature:
+    return Signature(operation, ", ".join([_shapes(tensors), *details]), _bytes(tensors))
+
+
+def _shapes(tensors: Sequence[Tensor]) -> str:
+    return " ".join(map(_shape, tensors))
+
+
+def _shape(tensor: Tensor) -> str:
+    kind = ("sparse " if tensor.is_sparse else "") + ("" if tensor.is_cpu else f"{tensor.device.type} ")
+    return f"{kind}{_dtype(tensor)}{list(tensor.shape)}"
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in leaves(tensors))
+
+
+def _op(opts: Any) -> str:
+    return opts.reduceOp.op.name.lower()
+
+
+def _reduce_options(default: Any, given: Any) -> Any:
+    """A group's own methods also take a bare ReduceOp."""
+    if hasattr(given, "reduceOp"):
+        return given
+    if given is not None:
+        default.reduceOp = given
+    return default
+
+
+def _root_options(default: Any, given: Any) -> Any:
+    """They also take a bare root."""
+    if hasattr(given, "rootRank"):
+        return given
+    default.rootRank = given or 0
+    return default
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _is_blocking(opts: Any) -> bool:
+    return not getattr(opts, "asyncOp", True)

@@ -1,0 +1,1 @@
+"""Joins sharding and checkpoints for outside libraries, none of which parakit needs."""

@@ -1,0 +1,1 @@
+"""Applies a plan's rules to a model."""

@@ -1,0 +1,232 @@
+"""Applies a sharding plan to a model."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from parakit.errors import ShardingError
+from parakit.geometry.mesh import Mesh, ranks_were_listed
+from parakit.geometry.spec import TensorSpec
+from parakit.geometry.text import format_count, format_ranks
+from parakit.sharding.apply.meta import FilledCheck
+from parakit.sharding.apply.start_values import Init, as_kind_of, start_values, valueless_copy
+from parakit.sharding.checks.lockstep import Lockstep
+from parakit.sharding.parallel.collectives import Axis
+from parakit.sharding.parallel.data import unsynchronised
+from parakit.sharding.parallel.data.fsdp import apply_fsdp
+from parakit.sharding.parallel.data.reduction import reduce_gradients
+from parakit.sharding.parallel.embeddings import tables
+from parakit.sharding.parallel.marks import mark
+from parakit.sharding.parallel.pieces import laid_out_like
+from parakit.sharding.parallel.resharding import OutputLayout, gather_for_use
+from parakit.sharding.parallel.tensor.linear import SplitLinear
+from parakit.sharding.parallel.tensor.pairing import Pairing
+from parakit.sharding.parallel.wrapping import recomputed, wrap_forward
+from parakit.sharding.plan.resolution import resolve
+from parakit.sharding.plan.resolved import Placed, Resolved
+from parakit.sharding.plan.sharding_plan import ShardingPlan
+from parakit.sharding.plan.styles import Tablewise
+from parakit.sharding.plan.units import has_forward
+from parakit.sharding.training.loss_scaling import share_overflows
+from parakit.sharding.training.stale import mark_replaced
+from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
+from parakit.tensors.dtensor import from_local, local_part
+from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather_values, group_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
+    """Shards a model in place, and returns it. Every rank of the plan's mesh calls this.
+
+    Sharded parameters become DTensors and keep their names and order; make the optimizer afterwards. All
+    ranks start from the lowest rank's values. A bad plan raises on every rank, before anything is changed.
+
+    Of a model on the meta device each rank allocates only its own pieces, to be filled by `load`. Or pass
+    `init=True` to run the modules' own initialisers, or a function as for `Module.apply`.
+
+    >>> def piece():
+    ...     model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.ReLU(), torch.nn.Linear(6, 4))
+    ...     pk.shard(model, pk.ShardingPlan(pk.Mesh(tp=2), {"0": pk.Colwise("tp"), "2": pk.Rowwise("tp")}))
+    ...     return tuple(model[0].weight.to_local().shape), tuple(model(torch.ones(5, 4)).shape)
+    >>> with pk.Cluster(2) as cluster:
+    ...     cluster.run(piece)
+    [((3, 4), (5, 4)), ((3, 4), (5, 4))]
+    """
+    if not isinstance(plan, ShardingPlan):
+        raise ShardingError(f"shard takes a model and then a pk.ShardingPlan, not a {type(plan).__name__}.")
+    resolved = _resolve_together(model, plan, init)
+    device_mesh(plan.mesh)
+    pieces, valueless = start_values(resolved, init)
+
+    _place_tensors(resolved, pieces)
+    _wrap_modules(resolved)
+    reduce_gradients(resolved)
+    share_overflows()
+    if valueless:
+        _guard_blanks(resolved, valueless)
+    if plan.batch_axes:
+        unsynchronised.watch(model)
+    for placed in resolved.placed:
+        placed.tensor = valueless_copy(placed)  # Hooks keep `placed`, which must not keep the whole tensor.
+    return model
+
+
+def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resolved:
+    """Resolves the plan, and raises on every rank if any has a fault or a different result."""
+    check_fits(Mesh(rank=1))
+    mesh, world = plan.mesh, range(dist.get_world_size())
+    is_subset = ranks_were_listed(mesh) and set(mesh.ranks) < set(world)
+    if is_subset and current_rank() not in mesh:
+        raise ShardingError(
+            f"Rank {current_rank()} is not in {mesh}. Call pk.shard only on the mesh's ranks."
+        )
+    ranks = sorted(mesh.ranks) if is_subset else list(world)
+    try:
+        check_fits(mesh)
+        if mesh.size < len(ranks):
+            raise ShardingError(
+                f"{mesh} has {format_count(mesh.size, 'rank')}, but the world has {len(ranks)}. Make the "
+                f"sizes multiply to {len(ranks)}, or choose ranks with .with_ranks([...]) and shard on "
+                "those alone."
+            )
+        if not TAKES_ANY_RANK_ORDER and list(mesh.ranks) != ranks:
+            raise ShardingError(
+                f"torch {torch.__version__} cannot shard over {mesh}. Upgrade to torch 2.13, or keep the "
+                "ranks ascending."
+            )
+        if not isinstance(init, bool) and not callable(init):
+            raise ShardingError(f"`init` is True, False or a function of a module, not {init!r}.")
+        resolved = resolve(model, plan)
+    except Exception as error:
+        gather_values(str(error), group_of(ranks))
+        raise
+    facts = gather_values(_facts(resolved, init), group_of(ranks))
+    if failed := [rank for rank, theirs in zip(ranks, facts, strict=True) if isinstance(theirs, str)]:
+        raise ShardingError(f"The plan failed on {format_ranks(failed)}: {facts[ranks.index(failed[0])]}")
+    for rank, theirs in zip(ranks, facts, strict=True):
+        for first, other in itertools.zip_longest(facts[0], theirs, fillvalue="nothing more"):
+            if first != other:
+                raise ShardingError(
+                    f"The ranks have different models or plans: rank {ranks[0]} has {first}, but rank "
+                    f"{rank} has {other}. Build the same on every rank."
+                )
+    return resolved
+
+
+def _facts(resolved: Resolved, init: Init) -> list[str]:
+    plan, names = resolved.plan, resolved.names
+    options = ("mesh", "fully_shard", "replicate", "batch_axes", "grad_reduce", "param_dtype", "reduce_dtype")
+    return [
+        *(f"{option}={getattr(plan, option)!r}" for option in options),
+        f"init={bool(init)}",
+        *(f"{names[module]!r} as {style}" for module, style in resolved.styles.items()),
+        *(f"{p.name!r} as {p.spec}, requires_grad={p.tensor.requires_grad}" for p in resolved.placed),
+        *(f"the unit {names[unit]!r}" for unit in resolved.units),
+        *(f"{names[module]!r} recomputed" for module in resolved.recomputed),
+        *(f"the output of {names[module]!r} as {output}" for module, output in resolved.outputs.items()),
+    ]
+
+
+def _place_tensors(resolved: Resolved, pieces: dict[Placed, Tensor]) -> None:
+    """Shards stand-ins on the meta device, which costs no memory, and then puts the real pieces in."""
+    plan = resolved.plan
+    for placed in resolved.placed:
+        if placed.spanned or placed.unit is not None:
+            placed.install(as_kind_of(placed, _stand_in(placed, plan.mesh)))
+    if resolved.units:
+        apply_fsdp(resolved)
+    for module in resolved.names:
+        mark(module, plan)
+    for placed in resolved.placed:
+        old, piece = placed.tensor, pieces.pop(placed)
+        if placed.current() is old and not old.is_meta:
+            old.data = piece
+        else:
+            new = as_kind_of(placed, laid_out_like(placed.current(), piece))
+            vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
+            placed.install(new)
+            if placed.is_parameter:
+                mark_replaced(old, placed.name)
+        if placed.is_parameter:
+            covered = {
+                *placed.spanned,
+                *plan.batch_axes,
+                *(plan.data_axes if placed.unit is not None else ()),
+            }
+            for module, attribute in placed.owners:
+                mark(module, plan).axes[attribute] = tuple(a for a in plan.mesh.axis_names if a in covered)
+
+
+def _stand_in(placed: Placed, mesh: Mesh) -> Tensor:
+    whole = torch.empty(placed.tensor.shape, dtype=placed.tensor.dtype, device="meta")
+    if not placed.spanned:
+        return whole
+    axes = [axis for axis in mesh.axis_names if axis in placed.spanned] if placed.split.mesh == mesh else None
+    spec = TensorSpec(whole.shape, whole.dtype, placed.split)
+    return from_local(local_part(whole, placed.split), spec, axes=axes)
+
+
+def _wrap_modules(resolved: Resolved) -> None:
+    """From the innermost wrapper to the outermost."""
+    plan, model, names = resolved.plan, resolved.model, resolved.names
+    layers = _split_layers(resolved)
+    for placed in resolved.placed:
+        if placed.is_gathered:
+            gather_for_use(resolved, placed)
+    pairings = []
+    for block in resolved.blocks:
+        module, axes = block.module, resolved.axes_within(block.module)
+        share_input = not set(resolved.real_axes(axes)) & set(plan.batch_axes)
+        within = [layers[layer] for layer in block.layers]
+        pairings.append(Pairing(names[module], module, within, Axis(plan.mesh, axes), share_input))
+        wrap_forward(module, pairings[-1])
+    for module in layers:
+        # nn.TransformerEncoderLayer skips its children's forward, unless one of them has a hook.
+        module.register_forward_pre_hook(lambda *_: None)
+    batch = resolved.real_axes(plan.batch_axes)
+    for module, (layout, is_local) in resolved.outputs.items():
+        output = OutputLayout(names[module], layout, is_local, batch, plan.grad_reduce, layers.get(module))
+        wrap_forward(module, output)
+    for module in resolved.recomputed:
+        wrap_forward(module, recomputed)
+    if (axes := resolved.lockstep_axes()) and has_forward(model):
+        wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes, pairings))
+
+
+def _split_layers(resolved: Resolved) -> dict[nn.Module, SplitLinear]:
+    plan, layers = resolved.plan, {}
+    scales: dict[nn.Module, dict[str, float]] = {}
+    for placed in resolved.placed:
+        for module, attribute in placed.owners:
+            scales.setdefault(module, {})[attribute] = resolved.layer_scale(placed)
+    for module, style in resolved.styles.items():
+        name = resolved.names[module]
+        if tables.is_table(module) or isinstance(style, Tablewise):
+            tables.shard_table(
+                module,
+                style,
+                plan.mesh,
+                batch=plan.batch_axes,
+                grad_scale=scales[module]["weight"],
+                name=name,
+            )
+            if plan.param_dtype is not None:
+                module.register_forward_hook(lambda _, __, rows: rows.to(plan.param_dtype))
+        else:
+            axis, batch = Axis(plan.mesh, style.axis), resolved.real_axes(plan.batch_axes)
+            layer = SplitLinear(name, module, style, axis, batch, scales[module], plan.param_dtype)
+            layers[module], module.forward = layer, layer.forward
+    return layers
+
+
+def _guard_blanks(resolved: Resolved, valueless: list[Placed]) -> None:
+    model = resolved.model
+    model.register_forward_pre_hook(FilledCheck(resolved, valueless), prepend=True)
+    # The pieces are allocated already. Allocating them again would only trade the blanks for garbage.
+    vars(model)["to_empty"] = lambda **_: model

@@ -1,0 +1,1 @@
+"""Checks that a sharded model is the model that it was."""

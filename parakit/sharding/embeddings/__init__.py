@@ -1,1 +1,0 @@
-"""Embedding tables that are split over ranks."""

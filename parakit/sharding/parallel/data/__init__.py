@@ -1,0 +1,1 @@
+"""Data parallelism, with whole or sharded parameters."""

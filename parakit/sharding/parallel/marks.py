@@ -1,0 +1,59 @@
+"""What `shard` has done to a module, for `replicate` and for later checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NoReturn
+
+from torch import nn
+
+from parakit.errors import ShardingError
+from parakit.geometry.mesh import Mesh
+
+if TYPE_CHECKING:
+    from parakit.sharding.parallel.data.reduction import Reducer
+    from parakit.sharding.plan.sharding_plan import ShardingPlan
+
+_ATTRIBUTE = "_parakit_mark"
+
+
+@dataclass
+class Mark:
+    """A module's plan; by parameter, the axes that are taken care of and the hook that reduces over some."""
+
+    plan: ShardingPlan
+    axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    hooks: dict[str, Reducer] = field(default_factory=dict)
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would lose its gradient hooks, and would still call the original's layers.
+        raise ShardingError(
+            "A sharded model cannot be copied or pickled. Copy it before pk.shard and shard the copy too, "
+            "store it with pk.save, or take its values with pk.full_parameters."
+        )
+
+
+def mark(module: nn.Module, plan: ShardingPlan) -> Mark:
+    """The module's mark, made on first use."""
+    vars(module)["_parakit_mesh"] = plan.mesh  # Where specs_of places the module's plain tensors.
+    return vars(module).setdefault(_ATTRIBUTE, Mark(plan))
+
+
+def plan_of(module: nn.Module) -> ShardingPlan | None:
+    """The plan that was applied to this module or to one that contains it."""
+    found = vars(module).get(_ATTRIBUTE)
+    return found.plan if found else None
+
+
+def synchronised_axes(module: nn.Module, name: str) -> tuple[Mesh, tuple[str, ...]] | None:
+    """The mesh and the axes along which a parameter is split or has its gradient reduced."""
+    found = vars(module).get(_ATTRIBUTE)
+    return (found.plan.mesh, found.axes[name]) if found and name in found.axes else None
+
+
+def release(module: nn.Module, name: str) -> None:
+    """Stops reducing the gradient of a plain parameter, so that something else can."""
+    found = vars(module).get(_ATTRIBUTE)
+    if found and name in found.hooks:
+        found.hooks.pop(name).remove()
+        found.axes[name] = ()

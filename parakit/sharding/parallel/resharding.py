@@ -1,0 +1,147 @@
+"""Makes a parameter whole while its module runs, and puts a module's output in a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from parakit.errors import ShardingError
+from parakit.geometry.layout import Layout
+from parakit.geometry.spec import TensorSpec
+from parakit.sharding.parallel.collectives import Axis, chunk_sizes
+from parakit.sharding.parallel.pieces import working_piece
+from parakit.sharding.parallel.tensor.linear import SplitLinear
+from parakit.sharding.parallel.tensor.trial import RUNNING
+from parakit.sharding.parallel.wrapping import wrap_forward
+from parakit.sharding.plan.resolved import Placed, Resolved
+from parakit.sharding.plan.units import has_forward, module_paths
+from parakit.tensors.dtensor import from_local, reshard_unchecked
+from parakit.tensors.groups import current_rank
+from parakit.tensors.nested import apply_to_tensors
+
+
+def gather_for_use(resolved: Resolved, placed: Placed) -> None:
+    """Has the modules that own a split parameter see it whole during their forward."""
+    plan, scale = resolved.plan, resolved.layer_scale(placed)
+    cuts = [
+        (Axis(plan.mesh, name), name, dim, sizes)
+        for name, dim, sizes in _cuts(placed.split, placed.spec.shape)
+    ]
+
+    def with_whole(
+        owner: nn.Module, attribute: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if attribute in vars(owner):
+            return forward(*args, **kwargs)
+        whole = working_piece(getattr(owner, attribute), scale, plan.param_dtype)
+        for axis, name, dim, sizes in reversed(cuts):
+            whole = (axis.gather if name in plan.batch_axes else axis.join)(whole, dim, sizes)
+        try:
+            vars(owner)[attribute] = whole  # This hides the parameter, which stays registered.
+            return forward(*args, **kwargs)
+        finally:
+            vars(owner).pop(attribute, None)
+
+    for path in module_paths(resolved.model):
+        for owner, attribute in placed.owners:
+            if path[-1] is owner:
+                caller = next((module for module in reversed(path) if has_forward(module)), owner)
+                wrap_forward(caller, partial(with_whole, owner, attribute))
+
+
+class OutputLayout:
+    """Wraps a module's forward. Its whole output is the ranks' outputs along dim 0, over the batch axes."""
+
+    def __init__(
+        self,
+        name: str,
+        layout: Layout,
+        is_local: bool,
+        batch: tuple[str, ...],
+        grad_reduce: str,
+        layer: SplitLinear | None,
+    ) -> None:
+        self._name, self._layout, self._is_local, self._batch = name, layout, is_local, batch
+        self._grad_reduce, self._layer = grad_reduce, layer
+        if layer is not None:
+            layer.output_layout = layout
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        trial = RUNNING.get()
+        if trial is not None and trial.is_within_pair and self._layer is None:
+            raise ShardingError(f"{self._name!r} needs whole activations.")
+        return apply_to_tensors(self._reshard, forward(*args, **kwargs))
+
+    @torch.compiler.disable
+    def _reshard(self, x: Tensor) -> Tensor:
+        layout, mesh, batch = self._layout, self._layout.mesh, self._batch
+        if isinstance(x, DTensor):
+            x = reshard_unchecked(x, layout)
+            return x.to_local() if self._is_local else x
+        if x.ndim < max(len(layout.dims), bool(batch)):
+            raise ShardingError(
+                f"Cannot put an output of {self._name!r} in {layout}: its shape is {tuple(x.shape)}. Name "
+                "fewer dims, or a module that returns only tensors with the batch along dim 0."
+            )
+        shape, done = list(x.shape), set[str]()
+        if self._layer is not None and self._layer.keeps_columns(x.ndim):
+            shape[-1] = self._layer.outputs
+            done.add(self._layer.style.axis)
+        if batch:
+            axis = Axis(mesh, batch)
+            counts = self._row_counts(x, axis)
+            shape[0] = sum(counts)
+            group = next(ranks for ranks in mesh.groups(batch) if current_rank() in ranks)
+            if layout.dims[:1] == (batch,) and counts == [layout.local_box(shape, r).sizes[0] for r in group]:
+                done.update(batch)
+            else:
+                x = (axis.gather if self._is_local else axis.join)(x, 0, counts)
+        for name, dim, sizes in _cuts(layout, tuple(shape)):
+            axis = Axis(mesh, name)
+            if name in done:
+                continue
+            is_own = self._is_local and name in batch
+            x = x.split(sizes, dim)[axis.index].clone() if is_own else axis.split(x, dim, sizes)
+        if self._is_local:
+            return x
+        whole = from_local(x, TensorSpec(shape, x.dtype, layout))
+        if batch and self._grad_reduce == "mean" and whole.requires_grad:
+            whole.register_hook(partial(_refuse_mean, self._name))
+        return whole
+
+    def _row_counts(self, x: Tensor, axis: Axis) -> list[int]:
+        facts = torch.tensor([len(x), hash(x.shape[1:])], device=x.device)
+        counts, rests = axis.stacked(facts).T.tolist()
+        if len(set(rests)) > 1:
+            raise ShardingError(
+                f"Cannot join the ranks' outputs of {self._name!r}: this rank has {tuple(x.shape)}, and "
+                "another differs from that beyond dim 0. Pad them to one shape."
+            )
+        return counts
+
+
+def _refuse_mean(name: str, _: Tensor) -> NoReturn:
+    """A loss on the whole must not be divided among the ranks, and one on each piece must. Their gradients
+    look alike from here.
+    """
+    raise ShardingError(
+        f"{repr(name) if name else 'The model'} returns a DTensor with the rows of all ranks, and "
+        "grad_reduce='mean' cannot tell whether the loss is of all rows or of this rank's. Use "
+        "grad_reduce='sum' for a loss on the whole DTensor, or local_outputs for a loss on each rank."
+    )
+
+
+def _cuts(layout: Layout, shape: tuple[int, ...]) -> Iterator[tuple[str, int, list[int]]]:
+    """The cuts that lead from the whole tensor to this rank's box: axis, dim and the sizes of the pieces."""
+    place = layout.mesh.coordinate(current_rank())
+    for dim, axes in enumerate(layout.dims):
+        size = shape[dim]
+        for axis in axes:
+            sizes = chunk_sizes(size, layout.mesh.axis_size(axis))
+            yield axis, dim, sizes
+            size = sizes[place[axis]]

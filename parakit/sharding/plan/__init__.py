@@ -1,0 +1,1 @@
+"""Sharding plans, and the rules that they resolve to. Nothing here needs a process."""

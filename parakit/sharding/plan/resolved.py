@@ -1,0 +1,131 @@
+"""A plan as worked out for one model. Specs, dry runs and `shard` all read this one result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from parakit.geometry.layout import Layout
+from parakit.geometry.spec import ModelSpecs, TensorSpec
+from parakit.sharding.parallel.embeddings.tables import is_table
+from parakit.sharding.parallel.tensor.blocks import Block
+from parakit.sharding.plan.styles import Style
+
+if TYPE_CHECKING:
+    from parakit.sharding.plan.sharding_plan import ShardingPlan
+
+
+@dataclass(eq=False)
+class Placed:
+    """One parameter or buffer, and where the plan puts it."""
+
+    name: str
+    tensor: Tensor
+    owners: list[tuple[nn.Module, str]]
+    split: Layout  # As the styles leave it.
+    layout: Layout  # As FSDP leaves it.
+    spanned: tuple[str, ...] = ()  # The axes over which its own layer communicates.
+    unit: nn.Module | None = None
+    is_gathered: bool = False  # It has a Layout of its own, and is made whole for use.
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.tensor.shape, self.tensor.dtype, self.layout)
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.tensor, nn.Parameter)
+
+    def current(self) -> Tensor:
+        """The tensor that the model has in this place now."""
+        return getattr(*self.owners[0])
+
+    def install(self, tensor: Tensor) -> None:
+        for module, attribute in self.owners:
+            setattr(module, attribute, tensor)
+
+
+@dataclass(eq=False)
+class Resolved:
+    """A plan, worked out for one model."""
+
+    model: nn.Module
+    plan: ShardingPlan
+    names: dict[nn.Module, str]
+    styles: dict[nn.Module, Style]
+    outputs: dict[nn.Module, tuple[Layout, bool]]  # With whether the local tensor is returned.
+    placed: list[Placed]
+    units: list[nn.Module] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+    recomputed: list[nn.Module] = field(default_factory=list)
+
+    def specs(self) -> ModelSpecs:
+        by_tensor = {placed.tensor: placed for placed in self.placed}
+        state = self.model.state_dict(keep_vars=True)
+        tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        first = {tensor: name for name, tensor in reversed(tensors.items())}
+        whole = Layout(self.plan.mesh)
+        return ModelSpecs(
+            {
+                name: by_tensor[t].spec if t in by_tensor else TensorSpec(t.shape, t.dtype, whole)
+                for name, t in tensors.items()
+            },
+            ties={name: first[t] for name, t in tensors.items() if first[t] != name},
+            buffers=[name for name, t in tensors.items() if not isinstance(t, nn.Parameter)],
+            frozen=[
+                name for name, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad
+            ],
+        )
+
+    def parameters_by_unit(self) -> dict[nn.Module | None, list[Placed]]:
+        """The parameters of each unit, and under None those of no unit."""
+        members: dict[nn.Module | None, list[Placed]] = {unit: [] for unit in (None, *self.units)}
+        for placed in self.placed:
+            if placed.is_parameter:
+                members[placed.unit].append(placed)
+        return members
+
+    def hooked_axes(self, placed: Placed) -> tuple[str, ...]:
+        """The batch axes over which neither FSDP nor the parameter's own layer reduces its gradient."""
+        covered = (*placed.spanned, *(self.plan.data_axes if placed.unit is not None else ()))
+        return self.real_axes(tuple(axis for axis in self.plan.batch_axes if axis not in covered))
+
+    def layer_scale(self, placed: Placed) -> float:
+        """What a parameter's own layer multiplies by, once it has summed the gradient over its batch axes.
+
+        It takes the mean, and a hook turns that into a sum, so that a penalty on the parameter is counted
+        as that on any other. A table's gradient is too large for another pass over it.
+        """
+        if self.plan.grad_reduce == "sum" and any(is_table(module) for module, _ in placed.owners):
+            return 1.0
+        return 1 / self._batch_size(placed.spanned)
+
+    def hook_scale(self, placed: Placed) -> float:
+        """What the gradient's hook multiplies by, for the plan's mean or sum."""
+        if self.plan.grad_reduce == "mean":
+            return 1 / self._batch_size(self.hooked_axes(placed))
+        averaged = self.plan.data_axes if placed.unit is not None else ()
+        return self._batch_size((*averaged, *(placed.spanned if self.layer_scale(placed) != 1 else ())))
+
+    def _batch_size(self, axes: tuple[str, ...]) -> int:
+        return self.plan.mesh.axis_size([axis for axis in axes if axis in self.plan.batch_axes])
+
+    def real_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        """Those that have more than one rank."""
+        return tuple(axis for axis in axes if self.plan.mesh.axis_size(axis) > 1)
+
+    def lockstep_axes(self) -> tuple[str, ...]:
+        """The axes along which ranks work together on one input."""
+        spanned = {axis for placed in self.placed for axis in placed.spanned}
+        together = spanned.difference(self.plan.batch_axes)
+        return self.real_axes(tuple(axis for axis in self.plan.mesh.axis_names if axis in together))
+
+    def axes_within(self, module: nn.Module) -> tuple[str, ...]:
+        """The axes along which ranks communicate during a module's forward."""
+        inner = set(module.modules())
+        used = {axis for p in self.placed if any(m in inner for m, _ in p.owners) for axis in p.spanned}
+        if self.plan.fully_shard and inner.intersection(self.units) - {module}:
+            used.add(self.plan.fully_shard)
+        return tuple(axis for axis in self.plan.mesh.axis_names if axis in used)

@@ -5,10 +5,12 @@ from .checkpoint.opening import open_checkpoint as open_checkpoint
 from .checkpoint.saving import save as save
 from .checkpoint.saving import save_async as save_async
 from .checkpoint.state.per_rank import PerRank as PerRank
+from .checkpoint.state.trainable import trainable as trainable
 from .checkpoint.tools.comparison import Diff as Diff
 from .checkpoint.tools.comparison import diff as diff
 from .checkpoint.tools.conversion import convert as convert
 from .cluster.cluster import Cluster as Cluster
+from .cluster.log import log as log
 from .cluster.notebook.export import export_script as export_script
 from .cluster.protocol.errors import RankError as RankError
 from .errors import CheckpointError as CheckpointError
@@ -19,6 +21,12 @@ from .geometry.layout import Layout as Layout
 from .geometry.mesh import Mesh as Mesh
 from .geometry.spec import ModelSpecs as ModelSpecs
 from .geometry.spec import TensorSpec as TensorSpec
+from .integrations.dcp import DCPReader as DCPReader
+from .integrations.dcp import DCPWriter as DCPWriter
+from .integrations.lightning import lightning_checkpoint_io as lightning_checkpoint_io
+from .integrations.transformers.planning import auto_plan as auto_plan
+from .integrations.transformers.pretrained import from_pretrained as from_pretrained
+from .integrations.transformers.pretrained import save_pretrained as save_pretrained
 from .planning.dry_run import DryRun as DryRun
 from .planning.load_plan import LoadPlan as LoadPlan
 from .planning.load_plan import plan_load as plan_load
@@ -26,6 +34,8 @@ from .planning.save_plan import SavePlan as SavePlan
 from .planning.save_plan import plan_save as plan_save
 from .sharding.apply.shard import shard as shard
 from .sharding.apply.viewing import full_parameters as full_parameters
+from .sharding.checks.check import CheckReport as CheckReport
+from .sharding.checks.check import check as check
 from .sharding.parallel.data.replication import replicate as replicate
 from .sharding.parallel.embeddings.lookup import look_up as look_up
 from .sharding.parallel.embeddings.planner import plan_tables as plan_tables
@@ -36,6 +46,8 @@ from .sharding.plan.styles import Tablewise as Tablewise
 from .sharding.plan.units import find_units as find_units
 from .sharding.training.clipping import clip_grad_norm_ as clip_grad_norm_
 from .sharding.training.optimizer import ShardedOptimizer as ShardedOptimizer
+from .sharding.training.sampler import Sampler as Sampler
+from .sharding.training.step import forward_backward as forward_backward
 from .tensors.describe import layout_of as layout_of
 from .tensors.describe import spec_of as spec_of
 from .tensors.describe import specs_of as specs_of

@@ -17,6 +17,7 @@ TOPICS = {
     "sharding": "Models",
     "checkpoint": "Checkpoints",
     "cluster": "Ranks from a notebook",
+    "integrations": "Other libraries",
     "views": "Pictures",
     "errors": "Errors",
 }

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from parakit.cluster.controller.diagnosis import ClusterStatus
-from parakit.cluster.controller.hub import Launcher
 from parakit.cluster.controller.session import Session
+from parakit.cluster.launching.launcher import Launcher
 from parakit.cluster.launching.local import LocalLauncher
-from parakit.cluster.notebook.cell_names import current_cell
-from parakit.cluster.protocol.messages import Settings
+from parakit.cluster.protocol.cell_names import current_cell
 from parakit.cluster.protocol.record import CollectiveRecord
+from parakit.cluster.protocol.requests import CallFunction, Execute, Pull, Push, Request, Settings, Specs
 from parakit.cluster.protocol.shipping import pack
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_count
@@ -109,7 +109,7 @@ class Cluster:
         """
         if not isinstance(code, str):
             raise ParakitError(f"execute() takes code as text, not {code!r}. For a function, use run().")
-        self._live().submit(self._chosen(ranks), "execute", textwrap.dedent(code), self._name_cell())
+        self._live().submit(self._chosen(ranks), Execute(textwrap.dedent(code), self._name_cell()))
         if wait:
             self.wait()
 
@@ -127,7 +127,7 @@ class Cluster:
         if not callable(fn):
             raise ParakitError(f"run() takes a function, not {fn!r}. For code as text, use execute().")
         parcel = pack((fn, args, kwargs), f"{getattr(fn, '__name__', 'the function')} and its arguments")
-        return list(map(local_value, self._ask(None, "call", parcel)))
+        return list(map(local_value, self._ask(None, CallFunction(parcel))))
 
     def push(self, values: Mapping[str, Any], *, ranks: Ranks = None) -> None:
         """Sets variables on the ranks to copies of these values, functions and classes."""
@@ -140,7 +140,7 @@ class Cluster:
             for name, value in values.items():  # Name the one at fault.
                 pack(value, repr(name))
             raise
-        self._ask(ranks, "push", parcel)
+        self._ask(ranks, Push(parcel))
 
     def pull(self, expression: str, *, ranks: Ranks = None, whole: bool = False) -> Any:
         """The value of a variable or an expression, as a list by rank. A DTensor gives its local part.
@@ -149,14 +149,14 @@ class Cluster:
         """
         from parakit.cluster.controller.results import local_value, whole_value
 
-        parcels = self._ask(ranks, "pull", _expression(expression), whole)
+        parcels = self._ask(ranks, Pull(_expression(expression), whole))
         return whole_value(parcels) if whole else list(map(local_value, parcels))
 
     def specs(self, expression: str) -> ModelSpecs:
         """The specs of a model, a tensor or a nested state on the ranks, for `pk.show` and `pk.explore`."""
         from parakit.cluster.controller.results import merge_specs
 
-        return merge_specs(self._ask(None, "specs", _expression(expression)))
+        return merge_specs(self._ask(None, Specs(_expression(expression))))
 
     def collectives(self) -> CollectiveRecord:
         """The collectives of the last cell or `run`, whether it went well or not."""
@@ -227,9 +227,9 @@ class Cluster:
             raise ParakitError("The last restart failed, so there are no ranks. Call cluster.restart(n).")
         return self._sessions[0]
 
-    def _ask(self, ranks: Ranks, *request: Any) -> list[Any]:
+    def _ask(self, ranks: Ranks, request: Request) -> list[Any]:
         session = self._live()
-        session.submit(self._chosen(ranks), *request)
+        session.submit(self._chosen(ranks), request)
         return session.wait()
 
     def _chosen(self, ranks: Ranks) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import parakit as pk
-from parakit.cluster.protocol.messages import Settings
+from parakit.cluster.protocol.requests import Settings
 from parakit.cluster.rank.hardware import choose
 from tests.cluster.kernel import is_gone, wait_until
 

@@ -11,7 +11,7 @@ from tests.cluster.kernel import wait_until
 @pytest.fixture
 def shown(cluster, capsys, monkeypatch):
     """Runs code and returns all its output, folded as a whole however slow the machine is."""
-    monkeypatch.setattr("parakit.cluster.notebook.screens._FOLDING_SECONDS", 1000)
+    monkeypatch.setattr("parakit.cluster.display.screens._FOLDING_SECONDS", 1000)
 
     def run(code, **options):
         capsys.readouterr()

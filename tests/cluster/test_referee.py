@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from parakit.cluster.controller.diagnosis import diagnose
 from parakit.cluster.controller.referee import Referee
-from parakit.cluster.notebook.transcript import fold, visible
-from parakit.cluster.protocol.messages import Call, Output, Signature
+from parakit.cluster.display.transcript import fold, visible
+from parakit.cluster.protocol.collectives import Call, Signature
+from parakit.cluster.protocol.messages import Output
 
 RANKS = (0, 1, 2, 3)
 GROUPS = [RANKS, (0, 1), (2, 3), (0, 2), (1, 3)]

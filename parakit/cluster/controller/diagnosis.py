@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from parakit.cluster.controller.referee import Referee
-from parakit.cluster.protocol.messages import Call
+from parakit.cluster.display.listing import listing
+from parakit.cluster.protocol.collectives import Call
 from parakit.geometry.text import format_ranks
 
 
@@ -17,19 +17,6 @@ class Diagnosis(NamedTuple):
 
     text: str
     calls: list[Call]
-
-
-def by_text(texts: Mapping[int, str]) -> dict[str, list[int]]:
-    """The ranks that share each text, in rank order."""
-    groups = defaultdict(list)
-    for rank in sorted(texts):
-        groups[texts[rank]].append(rank)
-    return dict(groups)
-
-
-def listing(texts: Mapping[int, str], indent: str = "  ") -> str:
-    """A line for each text, after the ranks that share it."""
-    return "\n".join(f"{indent}{format_ranks(ranks)}: {text}" for text, ranks in by_text(texts).items())
 
 
 def diagnose(referee: Referee, taking_part: Iterable[int], *, background: bool = False) -> Diagnosis | None:

@@ -6,11 +6,13 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from parakit.cluster.controller.diagnosis import diagnose
 from parakit.cluster.controller.referee import Referee
-from parakit.cluster.notebook.transcript import Transcript
-from parakit.cluster.protocol.messages import Call, Failure, Outcome
+from parakit.cluster.display.transcript import Transcript
+from parakit.cluster.protocol.collectives import Call, Cancel
+from parakit.cluster.protocol.messages import Failure, GateAnswer, Interrupt, Outcome
 
 # After a fault the other ranks get this long to reach a collective, where they stop cleanly.
 _GRACE_SECONDS = 1.0
@@ -30,7 +32,7 @@ class Job:
         ranks: tuple[int, ...],
         transcript: Transcript,
         referee: Referee,
-        send: Callable[..., None],
+        send: Callable[[int, Any], None],
         *,
         guarded: bool,
     ) -> None:
@@ -146,12 +148,12 @@ class Job:
         self._answer_gates(False)
         for call in referee.pending(background=False):
             referee.remove(call)
-            self._send(call.rank, "cancel", call.id, None)
+            self._send(call.rank, Cancel(call.id, None))
 
     def _signal(self, ranks: set[int]) -> None:
         for rank in ranks:
-            self._send(rank, "interrupt", self.interrupts)
+            self._send(rank, Interrupt(self.interrupts))
 
     def _answer_gates(self, may_step: bool) -> None:
         while self._referee.gated:
-            self._send(self._referee.gated.pop(), "step", may_step)
+            self._send(self._referee.gated.pop(), GateAnswer(may_step))

@@ -6,12 +6,13 @@ from collections import Counter
 from itertools import combinations
 from typing import Any
 
-from parakit.cluster.controller.diagnosis import by_text
 from parakit.cluster.controller.hub import Hub
 from parakit.cluster.controller.job import Job
 from parakit.cluster.controller.report import error_of
+from parakit.cluster.display.listing import by_text
 from parakit.cluster.protocol.errors import RankError
-from parakit.cluster.protocol.messages import Changes, Repair
+from parakit.cluster.protocol.messages import Changes
+from parakit.cluster.protocol.requests import ListChanges, MakeRepair, Repair, Request
 from parakit.geometry.text import format_ranks
 
 
@@ -22,20 +23,20 @@ async def recover(hub: Hub, job: Job, *, on_gpu: bool) -> RankError | None:
     repair = _repair_for(hub, job)
     if reason := _beyond_repair(hub, job, repair, on_gpu):
         hub.refuse(reason)
-    changes = await _ask(hub, job, job.ranks, "changes") if len(job.ranks) > 1 else {}
+    changes = await _ask(hub, job, job.ranks, ListChanges()) if len(job.ranks) > 1 else {}
     if uneven := _edited_unevenly(job, changes):
         hub.refuse(f"Some ranks got further than others in updating parameters by hand ({uneven}).")
     repair = repair._replace(rewind=repair.reset or _drew_unevenly(changes))
     if any(repair):
-        await _ask(hub, job, tuple(range(hub.settings.world_size)), "repair", repair, job.ranks)
+        await _ask(hub, job, tuple(range(hub.settings.world_size)), MakeRepair(repair, job.ranks))
     return error_of(hub, job, repair)
 
 
-async def _ask(hub: Hub, job: Job, ranks: tuple[int, ...], *request: Any) -> dict[int, Any]:
+async def _ask(hub: Hub, job: Job, ranks: tuple[int, ...], request: Request) -> dict[int, Any]:
     """Each rank's answer, unless the ranks are beyond repair, or turn out to be."""
     if hub.refusal:
         return {}
-    outcomes = (await hub.run(ranks, job.transcript, *request)).outcomes
+    outcomes = (await hub.run(ranks, job.transcript, request)).outcomes
     for rank, outcome in sorted(outcomes.items()):
         if outcome.failure:
             hub.refuse(f"Rank {rank} could not be repaired: {outcome.failure.summary}")

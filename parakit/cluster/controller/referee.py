@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from parakit.cluster.protocol.messages import Call
+from parakit.cluster.protocol.collectives import Call
 
 Lane = dict[int, deque[Call]]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import textwrap
 
-from parakit.cluster.controller.diagnosis import by_text, listing
 from parakit.cluster.controller.hub import Hub
 from parakit.cluster.controller.job import Job
+from parakit.cluster.display.listing import by_text, listing
 from parakit.cluster.protocol.errors import RankError
-from parakit.cluster.protocol.messages import Repair
+from parakit.cluster.protocol.requests import Repair
 from parakit.geometry.text import format_ranks
 
 

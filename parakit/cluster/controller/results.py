@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
-from parakit.cluster.protocol.shipping import Parcel, unpack
+from parakit.cluster.protocol.shipping import Parcel, Part, unpack
 from parakit.errors import ParakitError
-from parakit.geometry.box import Box
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import ModelSpecs, TensorSpec
-
-
-class Part(NamedTuple):
-    """Stands in for a distributed tensor: its place in the value, and this rank's share of it."""
-
-    serial: int
-    local: Any = None
-    spec: TensorSpec | None = None
-    pieces: tuple[tuple[Box, Any], ...] = ()
 
 
 def local_value(parcel: Parcel) -> Any:

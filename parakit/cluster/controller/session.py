@@ -9,13 +9,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parakit.cluster.controller.diagnosis import ClusterStatus
-from parakit.cluster.controller.hub import Hub, Launcher, on_hub
+from parakit.cluster.controller.hub import Hub, on_hub
 from parakit.cluster.controller.recovery import recover
-from parakit.cluster.notebook.screens import screen_for
-from parakit.cluster.notebook.transcript import Transcript
+from parakit.cluster.display.screens import screen_for
+from parakit.cluster.display.transcript import Transcript
+from parakit.cluster.launching.launcher import Launcher
 from parakit.cluster.protocol.errors import RankError
-from parakit.cluster.protocol.messages import RUNS_CODE, Settings
 from parakit.cluster.protocol.record import CollectiveRecord
+from parakit.cluster.protocol.requests import RUNS_CODE, Leave, Request, Settings, Start
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_ranks
 
@@ -49,9 +50,9 @@ class Session:
             on_hub(self.hub.close()).result()
             raise
 
-    def submit(self, ranks: tuple[int, ...], *request: Any) -> None:
+    def submit(self, ranks: tuple[int, ...], request: Request) -> None:
         self._clear_the_way(ranks)
-        if self.hub.refusal and not self.hub.settings.guard and request[0] in RUNS_CODE:
+        if self.hub.refusal and not self.hub.settings.guard and isinstance(request, RUNS_CODE):
             raise RankError(self.hub.refusal, needs_restart=True)  # Nothing on the ranks would refuse.
         transcript, self._interrupts = Transcript(), 0
         self._pending = _Pending(on_hub(self._run(ranks, transcript, request)), transcript, time.monotonic())
@@ -94,7 +95,7 @@ class Session:
         hub = self.hub
         await hub.connect(await launcher.launch(hub.settings.world_size))
         everyone = tuple(range(hub.settings.world_size))
-        job = await hub.run(everyone, Transcript(), "start", hub.settings)
+        job = await hub.run(everyone, Transcript(), Start(hub.settings))
         for rank, death in hub.deaths.items():
             words = death.last_words or launcher.last_words()
             raise RankError(f"Rank {rank} {death.cause} while starting.\n{words}".strip(), ranks=[rank])
@@ -106,13 +107,13 @@ class Session:
             raise ParakitError(f"The hosts differ: {' and '.join(sorted(kinds))}. Pass device='cpu'.")
         self.hardware = kinds.pop()
 
-    async def _run(self, ranks: tuple[int, ...], transcript: Transcript, request: Any) -> list[Any]:
+    async def _run(self, ranks: tuple[int, ...], transcript: Transcript, request: Request) -> list[Any]:
         started = time.monotonic()
-        job = await self.hub.run(ranks, transcript, *request)
+        job = await self.hub.run(ranks, transcript, request)
         if self._closing:
             raise ParakitError("The cluster was closed or restarted while this cell ran.")
         outcomes = [job.outcomes[rank] for rank in sorted(job.outcomes)]
-        if request[0] in RUNS_CODE:
+        if isinstance(request, RUNS_CODE):
             self.record = CollectiveRecord(
                 self.hub.settings.world_size,
                 time.monotonic() - started,
@@ -128,7 +129,7 @@ class Session:
         if not (hub.job or hub.deaths or hub.unresponsive):
             everyone = tuple(range(hub.settings.world_size))
             with suppress(TimeoutError):
-                await asyncio.wait_for(hub.run(everyone, Transcript(), "leave"), _LEAVING_SECONDS)
+                await asyncio.wait_for(hub.run(everyone, Transcript(), Leave()), _LEAVING_SECONDS)
         await hub.close()
 
     def _clear_the_way(self, ranks: tuple[int, ...]) -> None:

@@ -15,7 +15,7 @@ from parakit.cluster.protocol.wire import Keys
 from parakit.errors import ParakitError
 
 DEFAULT_SECRET_FILE = "~/.config/parakit/secret"
-GREETING = b"parakit cluster 1\n"
+GREETING = b"parakit cluster 2\n"
 NONCE_BYTES = PROOF_BYTES = 32
 _SHORTEST_SECRET = 16
 _HELLO = struct.Struct("!IIB?")

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from parakit.cluster.protocol.messages import Exit
 from parakit.cluster.protocol.wire import Channel
 
 _LAST_WORDS_BYTES = 32_000
@@ -96,7 +97,7 @@ class Child:
         written = os.pread(errors, _LAST_WORDS_BYTES, max(0, os.fstat(errors).st_size - _LAST_WORDS_BYTES))
         words = _OWN_FRAMES.sub("", written.decode(errors="replace"))
         with suppress(OSError):
-            self.keeper.send("exit", cause, words[-_LAST_WORDS_BYTES // 8 :])
+            self.keeper.send(Exit(cause, words[-_LAST_WORDS_BYTES // 8 :]))
         self.close()
 
 

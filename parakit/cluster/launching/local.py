@@ -12,8 +12,8 @@ import threading
 import weakref
 from typing import IO
 
-from parakit.cluster.controller.hub import Connections
-from parakit.cluster.protocol.messages import Settings
+from parakit.cluster.launching.launcher import Connections
+from parakit.cluster.protocol.requests import Settings
 from parakit.errors import ParakitError
 
 # Libraries read these as they load, so a change needs a new fork server.

@@ -10,10 +10,10 @@ import socket
 import sys
 from contextlib import suppress
 
-from parakit.cluster.controller.hub import Connections
 from parakit.cluster.launching import handshake
 from parakit.cluster.launching.handshake import Hello, Proofs
-from parakit.cluster.protocol.messages import Settings
+from parakit.cluster.launching.launcher import Connections
+from parakit.cluster.protocol.requests import Settings
 from parakit.cluster.protocol.wire import Keys
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_ranks

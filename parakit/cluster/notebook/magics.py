@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from parakit.cluster.cluster import Cluster, newest_cluster
-from parakit.cluster.notebook.cell_names import count_unnumbered_cells
+from parakit.cluster.protocol.cell_names import count_unnumbered_cells
 from parakit.cluster.protocol.errors import RankError
 from parakit.errors import ParakitError
 

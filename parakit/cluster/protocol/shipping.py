@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from parakit.cluster.notebook.cell_names import SOURCE_LABELS, label_of
+from parakit.cluster.protocol.cell_names import SOURCE_LABELS, label_of
 from parakit.errors import ParakitError
+from parakit.geometry.box import Box
+from parakit.geometry.spec import TensorSpec
 
 
 class Source(NamedTuple):
@@ -31,6 +33,15 @@ class Parcel(NamedTuple):
     what: str
     data: bytes
     sources: dict[str, Source]
+
+
+class Part(NamedTuple):
+    """Stands in for a distributed tensor: its place in the value, and this rank's share of it."""
+
+    serial: int
+    local: Any = None
+    spec: TensorSpec | None = None
+    pieces: tuple[tuple[Box, Any], ...] = ()
 
 
 class RankGlobals(dict[str, Any]):

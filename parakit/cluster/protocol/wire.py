@@ -74,7 +74,7 @@ class Channel:
         self._codec = Codec(keys)
         self._sending = threading.RLock()
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: Any) -> None:
         with self._sending:
             self.socket.sendall(self._codec.encode(message))
 
@@ -92,7 +92,7 @@ class Peer(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(
-        self, keys: Keys | None, on_message: Callable[..., None], on_loss: Callable[[], None]
+        self, keys: Keys | None, on_message: Callable[[Any], None], on_loss: Callable[[], None]
     ) -> None:
         self._codec, self._on_message, self._on_loss = Codec(keys), on_message, on_loss
 
@@ -101,12 +101,12 @@ class Peer(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for message in self._codec.decode(data):
-            self._on_message(*message)
+            self._on_message(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_loss()
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: Any) -> None:
         if not self._transport.is_closing():
             self._transport.write(self._codec.encode(message))
 

@@ -16,7 +16,7 @@ import IPython
 import torch
 
 import parakit
-from parakit.cluster.notebook.cell_names import SOURCE_LABELS
+from parakit.cluster.protocol.cell_names import SOURCE_LABELS
 from parakit.cluster.protocol.messages import Failure
 from parakit.cluster.rank.interrupts import stack
 from parakit.tensors.collector import collector_paused

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import torch
 
-from parakit.cluster.protocol.messages import Settings
+from parakit.cluster.protocol.requests import Settings
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_count
 

@@ -6,11 +6,13 @@ import os
 import queue
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from parakit.cluster.protocol.wire import Channel
 from parakit.cluster.rank.interrupts import atomic
 from parakit.cluster.rank.threads import start_thread
+
+Message = TypeVar("Message")
 
 
 class Link:
@@ -18,7 +20,7 @@ class Link:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._handlers: dict[str, Callable[..., None]] = {}
+        self._handlers: dict[type, Callable[[Any], None]] = {}
         self._pid = os.getpid()
 
     @property
@@ -26,21 +28,21 @@ class Link:
         """Whether this is a child of the rank, such as a DataLoader's worker, which must not use the link."""
         return os.getpid() != self._pid
 
-    def on(self, kind: str, handler: Callable[..., None]) -> None:
+    def on(self, kind: type[Message], handler: Callable[[Message], None]) -> None:
         self._handlers[kind] = handler
 
-    def inbox(self, kind: str) -> queue.SimpleQueue[tuple[Any, ...]]:
+    def inbox(self, kind: type[Message]) -> queue.SimpleQueue[Message]:
         """A queue of the messages of one kind."""
-        messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self.on(kind, lambda *arguments: messages.put(arguments))
+        messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.on(kind, messages.put)
         return messages
 
     @atomic
-    def send(self, *message: Any) -> None:
+    def send(self, message: Any) -> None:
         if self.is_forked:
             return
         try:
-            self._channel.send(*message)
+            self._channel.send(message)
         except OSError:
             os._exit(0)
 
@@ -50,9 +52,9 @@ class Link:
     def _read(self) -> None:
         try:
             while True:
-                for kind, *arguments in self._channel.receive():
-                    if kind in self._handlers:
-                        self._handlers[kind](*arguments)
+                for message in self._channel.receive():
+                    if handler := self._handlers.get(type(message)):
+                        handler(message)
         except OSError:  # The notebook is gone, and no rank outlives it.
             os._exit(0)
         except BaseException:

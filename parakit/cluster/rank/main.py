@@ -21,9 +21,23 @@ import torch
 import torch.distributed as dist
 
 import parakit
-from parakit.cluster.controller.results import Part
-from parakit.cluster.protocol.messages import RUNS_CODE, Changes, Outcome, Repair, Settings
-from parakit.cluster.protocol.shipping import Parcel, pack, unpack
+from parakit.cluster.protocol.messages import Activity, Changes, Interrupt, Outcome
+from parakit.cluster.protocol.requests import (
+    RUNS_CODE,
+    CallFunction,
+    Execute,
+    Leave,
+    ListChanges,
+    MakeRepair,
+    Pull,
+    Push,
+    Repair,
+    Run,
+    Settings,
+    Specs,
+    Start,
+)
+from parakit.cluster.protocol.shipping import Parcel, Part, pack, unpack
 from parakit.cluster.protocol.wire import Channel
 from parakit.cluster.rank import frames, hardware
 from parakit.cluster.rank.collectives import guard
@@ -63,7 +77,7 @@ def serve(channel: Channel) -> None:
     rank = Rank(link)
     link.listen()
     while True:
-        rank.carry_out(*rank.requests.get())
+        rank.carry_out(rank.requests.get())
 
 
 def _refuse_input(prompt: object = "", /) -> str:
@@ -71,31 +85,43 @@ def _refuse_input(prompt: object = "", /) -> str:
 
 
 class Rank:
-    """Each request is a method of the same name."""
+    """Carries out requests. Each has a method, whose arguments are the request's fields."""
 
     def __init__(self, link: Link) -> None:
         self._link, self._interrupts, self._capture = link, Interrupts(), Capture(link)
         self._shell, self._store = RankShell.instance(), LinkStore(link)
         self._operations = Operations(link, self._interrupts, self._store)
         self._training = Training(link, self._interrupts, self._operations)
-        self._activity: tuple[str | None, bool] = (None, False)
+        self._activity = Activity(None, threaded=False)
         self._reporting = threading.Lock()
         self._shell.send_displays_to(self._capture.add)
         redirect_bars(self._capture)
-        self.requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        link.on("run", self._on_request)
-        link.on("interrupt", self._interrupts.request)
+        self.requests: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        self._methods: dict[type, Callable[..., Any]] = {
+            Start: self.start,
+            Execute: self.execute,
+            CallFunction: self.call,
+            Push: self.push,
+            Pull: self.pull,
+            Specs: self.specs,
+            ListChanges: self.changes,
+            MakeRepair: self.repair,
+            Leave: self.leave,
+        }
+        link.on(Run, self._on_request)
+        link.on(Interrupt, lambda interrupt: self._interrupts.request(interrupt.by_user))
         start_thread("ticker", self._tick)
 
-    def carry_out(self, rank: int, cell: int, kind: str, *arguments: Any) -> None:
+    def carry_out(self, run: Run) -> None:
+        rank, cell, request = run
         self._operations.rank = rank
         self._operations.begin(cell)
-        if kind != "changes":
-            self._training.begin(runs_code=kind in RUNS_CODE)
+        if not isinstance(request, ListChanges):
+            self._training.begin(runs_code=isinstance(request, RUNS_CODE))
         self._capture.begin()
         value = failure = None
         try:
-            value = self._interrupts.run(getattr(self, kind), *arguments)
+            value = self._interrupts.run(self._methods[type(request)], *request)
             phase = self._training.phase(None)
         except BaseException as error:
             if self._link.is_forked:  # The user's own fork has come back here.
@@ -110,7 +136,7 @@ class Rank:
         outcome = Outcome(
             value, failure, stopped, phase, self._training.progress(), *self._operations.record()
         )
-        self._link.send("finished", outcome)
+        self._link.send(outcome)
 
     def start(self, settings: Settings) -> str:
         rank, size = self._operations.rank, settings.world_size
@@ -163,9 +189,9 @@ class Rank:
                     if file.writable():
                         getattr(file, method)()
 
-    def _on_request(self, *request: Any) -> None:
+    def _on_request(self, run: Run) -> None:
         self._interrupts.reset()  # On the link's thread, or it could undo an interrupt that follows at once.
-        self.requests.put(request)
+        self.requests.put(run)
 
     def _evaluate(self, expression: str) -> Any:
         return eval(compile(expression, "<expression>", "eval", dont_inherit=True), self._shell.user_ns)
@@ -181,10 +207,10 @@ class Rank:
     def _report_activity(self) -> None:
         with self._reporting:
             line = frames.main_threads_line()
-            activity = (line and "{}: {}".format(*line), bool(user_threads()))
+            activity = Activity(line and "{}: {}".format(*line), bool(user_threads()))
             if activity != self._activity:
                 self._activity = activity
-                self._link.send("activity", *activity)
+                self._link.send(activity)
 
 
 def _parts(*, whole: bool) -> Callable[[Any], Part | None]:

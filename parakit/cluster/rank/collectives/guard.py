@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parakit.cluster.protocol.messages import Signature
+from parakit.cluster.protocol.collectives import Signature
 from parakit.cluster.rank.collectives.operations import Operations
 from parakit.cluster.rank.collectives.staging import Staging, leaves
 from parakit.cluster.rank.interrupts import atomic

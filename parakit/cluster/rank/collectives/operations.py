@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parakit.cluster.protocol.messages import Call, Signature
+from parakit.cluster.protocol.collectives import Block, Broken, Call, Cancel, Go, Join, Lost, Renew, Signature
 from parakit.cluster.protocol.record import CollectiveEvent
 from parakit.cluster.rank.collectives.carrier import Carrier
 from parakit.cluster.rank.frames import main_threads_line, users_line
@@ -129,10 +129,10 @@ class Operations:
         self._generations: Counter[tuple[int, ...]] = Counter()
         self._events: deque[CollectiveEvent] = deque(maxlen=_MOST_EVENTS)
         self._event_count, self._began_at = 0, time.monotonic()
-        link.on("go", self._on_go)
-        link.on("cancel", self._on_cancel)
-        link.on("renew", self._on_renew)
-        link.on("lost", self._on_lost)
+        link.on(Go, self._on_go)
+        link.on(Cancel, self._on_cancel)
+        link.on(Renew, self._on_renew)
+        link.on(Lost, self._on_lost)
 
     @atomic
     def submit(
@@ -158,7 +158,7 @@ class Operations:
         operation = self._open[call.id] = Operation(self, call, transfer, results)
         operation.said_blocked = blocking and not background
         self.communicated |= not background
-        self._link.send("join", call, operation.said_blocked)
+        self._link.send(Join(call, operation.said_blocked))
         return operation
 
     def block_on(self, operation: Operation) -> None:
@@ -167,10 +167,10 @@ class Operations:
         tell = not (known or in_background())
         try:
             if tell:
-                self._link.send("block", operation.call.id)
+                self._link.send(Block(operation.call.id))
             operation.join()
         except BaseException:
-            self._link.send("block", None)
+            self._link.send(Block(None))
             raise
 
     def exception_for(self, error: str) -> BaseException:
@@ -215,7 +215,8 @@ class Operations:
         what = (call.signature.operation, call.axis, call.signature.nbytes)
         return CollectiveEvent(self.rank, *what, *times, call.line, completed)
 
-    def _on_go(self, call_id: int, partners: tuple[int, ...]) -> None:
+    def _on_go(self, go: Go) -> None:
+        call_id, partners = go
         operation = self._open[call_id]
         operation.partners, operation.released_at = partners, time.monotonic()
         if operation.transfer is None:
@@ -224,21 +225,27 @@ class Operations:
         if partners not in self._carriers:
             generation = self._generations[partners]
             store = dist.PrefixStore(f"carrier/{partners}/{generation}", self.store)
-            report = functools.partial(self._link.send, "broken", partners, generation)
+            report = functools.partial(self._report_broken, partners, generation)
             self._carriers[partners] = Carrier(store, self.rank, partners, report)
         self._carriers[partners].carry(operation)
 
-    def _on_cancel(self, call_id: int, reason: str | None) -> None:
+    def _report_broken(self, members: tuple[int, ...], generation: int, reason: str) -> None:
+        self._link.send(Broken(members, generation, reason))
+
+    def _on_cancel(self, cancel: Cancel) -> None:
+        call_id, reason = cancel
         self._interrupts.stopped |= reason is None
         self.finish(call_id, reason or _CANCELLED)
 
-    def _on_renew(self, members: tuple[int, ...], failed_on: int, reason: str) -> None:
+    def _on_renew(self, renew: Renew) -> None:
+        members, failed_on, reason = renew
         self._generations[members] += 1
         self._drop(
             members, f"gloo failed on rank {failed_on}, and may have written part of the result. {reason}"
         )
 
-    def _on_lost(self, rank: int, reason: str) -> None:
+    def _on_lost(self, lost: Lost) -> None:
+        rank, reason = lost
         self._interrupts.stopped = True
         for members in [members for members in self._carriers if rank in members]:
             self._drop(members, reason)

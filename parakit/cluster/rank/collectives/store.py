@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from parakit.cluster.protocol.collectives import StoreReply, StoreRequest
 from parakit.cluster.rank.link import Link
 
 
@@ -19,7 +20,7 @@ class LinkStore(dist.Store):
         super().__init__()
         self._link, self._serials = link, itertools.count()
         self._replies: dict[int, queue.SimpleQueue[Any]] = {}
-        link.on("stored", lambda request, value: self._replies.pop(request).put(value))
+        link.on(StoreReply, lambda reply: self._replies.pop(reply.serial).put(reply.value))
 
     def set(self, key: str, value: Any) -> None:
         self._ask("set", key, _as_bytes(value))
@@ -58,7 +59,7 @@ class LinkStore(dist.Store):
     def _ask(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
         request = next(self._serials)
         reply = self._replies[request] = queue.SimpleQueue()
-        self._link.send("store", request, method, arguments)
+        self._link.send(StoreRequest(request, method, arguments))
         try:
             return reply.get(timeout=seconds)
         except queue.Empty:

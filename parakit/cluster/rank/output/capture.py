@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from typing import Any, Literal
 
-from parakit.cluster.protocol.messages import Output
+from parakit.cluster.protocol.messages import Output, Shown
 from parakit.cluster.rank.interrupts import atomic
 from parakit.cluster.rank.link import Link
 
@@ -114,7 +114,7 @@ class Capture:
         live = [*(each.text for each in self._tail), *unfinished, *self.bars.values()]
         if self._active and (self._outputs or live != self._live):
             outputs, self._outputs, self._live = self._outputs, [], live
-            self.link.send("output", outputs, live)
+            self.link.send(Shown(outputs, live))
 
     def _flush_native(self) -> None:
         self._flush_c(None)

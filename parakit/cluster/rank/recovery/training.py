@@ -14,7 +14,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from parakit.cluster.protocol.messages import Changes, Phase
+from parakit.cluster.protocol.messages import Changes, Gate, GateAnswer, Phase
 from parakit.cluster.rank.collectives.operations import Operations
 from parakit.cluster.rank.frames import causes
 from parakit.cluster.rank.interrupts import Interrupts, atomic
@@ -30,7 +30,7 @@ class Training:
 
     def __init__(self, link: Link, interrupts: Interrupts, operations: Operations) -> None:
         self._link, self._interrupts, self._operations = link, interrupts, operations
-        self._answers = link.inbox("step")
+        self._answers = link.inbox(GateAnswer)
         self._counts: Counter[str] = Counter()
         self._by_hand, self._edits = HandUpdates(self._counts), GradientEdits()
         self._parameters, self._passes = ParameterEdits(), 0
@@ -115,8 +115,8 @@ class Training:
         if not self._counts["unfinished_step"] and threading.current_thread() is threading.main_thread():
             self._interrupts.check()
             if self._operations.communicated and not self._link.is_forked:
-                self._link.send("gate")
-                if not self._answers.get()[0]:
+                self._link.send(Gate())
+                if not self._answers.get().may_step:
                     raise self._interrupts.stop()
                 self._operations.communicated = False
         self._counts["step_in_backward"] += in_backward()

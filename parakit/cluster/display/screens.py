@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from parakit.cluster.controller.diagnosis import by_text
-from parakit.cluster.notebook.cell_names import current_shell
-from parakit.cluster.notebook.transcript import Folded, Transcript, fold, visible
+from parakit.cluster.display.listing import by_text
+from parakit.cluster.display.transcript import Folded, Transcript, fold, visible
+from parakit.cluster.protocol.cell_names import current_shell
 from parakit.cluster.protocol.messages import Output
 
 _LIVE_LINES = 200

@@ -15,15 +15,16 @@ from parakit.checkpoint.io.fetching import Fetch, Fetching, lock_of
 from parakit.checkpoint.io.memory import Sinks
 from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.opening import open_backend
-from parakit.checkpoint.state.demands import Demand, Demands, materialise
 from parakit.checkpoint.state.live import is_stateful, pieces_of
 from parakit.checkpoint.state.lookup import dotted_prefixes
+from parakit.checkpoint.state.mismatch import MismatchError, list_problems
 from parakit.checkpoint.state.overlaps import check_overlaps
+from parakit.checkpoint.state.requests import Request, Requests, materialise
 from parakit.checkpoint.state.restoring import Restoration, unexpected
 from parakit.checkpoint.stores.storage import PathLike
 from parakit.checkpoint.tree.renaming import Rename, rename_tree
 from parakit.errors import CheckpointError
-from parakit.geometry.text import format_count, format_ranks
+from parakit.geometry.text import format_ranks
 from parakit.planning.load_plan import LoadPlan, plan_load
 from parakit.planning.matching import Problem
 from parakit.tensors.collector import collector_paused
@@ -68,12 +69,12 @@ def load(
         peers, job, peers.share(partial(job.match, state, strict), consequence=UNCHANGED)
     )
     if problems:
-        listing = f"{job.path} does not fit the state ({format_count(len(problems), 'problem')}):\n  "
-        listing += "\n  ".join(problems)
+        listing = list_problems(str(job.path), problems)
         if strict:
             key = 'If it was saved under a key, pass it so: {"model": model}. ' * is_stateful(state)
-            raise CheckpointError(
-                f"{listing}\n{UNCHANGED} {key}rename= changes saved names, and strict=False loads what fits."
+            raise MismatchError(
+                f"{listing}\n{UNCHANGED} {key}rename= changes saved names, and strict=False loads what fits.",
+                problems,
             )
         warnings.warn(f"{listing}\nThese are left as they were, and the rest is loaded.", stacklevel=2)
     peers.share(job.read, consequence=PARTLY_OVERWRITTEN)
@@ -96,15 +97,15 @@ class _Load:
         self.path, self._cast, self._rename = path, cast, rename
         self._allow_pickle, self._progress = allow_pickle, progress
         self._sinks = Sinks()
-        self._filled: dict[str, Demand] = {}
+        self._filled: dict[str, Request] = {}
 
     def everything(self) -> Any:
         tree, _ = self._open(all_ranks=True)
-        result = self._demands.build(tree, None, "")
+        result = self._requests.build(tree, None, "")
         plan = self._plan()
         plan.check()
-        if self._demands.problems:
-            raise CheckpointError(f"Cannot load {self.path}: {self._demands.problems[0]}.")
+        if self._requests.problems:
+            raise CheckpointError(f"Cannot load {self.path}: {self._requests.problems[0]}.")
         self._locate(plan)
         self.read()
         return result
@@ -112,14 +113,14 @@ class _Load:
     def match(self, state: Any, strict: bool) -> tuple[str, list[Problem], list[str]]:
         """Finds out all that can go wrong without touching the state."""
         tree, origins = self._open(all_ranks=False)
-        self.restoration = Restoration(state, tree, self._demands, origins)
+        self.restoration = Restoration(state, tree, self._requests, origins)
         plan = self._plan()
-        by_name = self._demands.by_name
-        problems = self._demands.problems + [p._replace(name=by_name[p.name].path) for p in plan.problems]
+        by_name = self._requests.by_name
+        problems = self._requests.problems + [p._replace(name=by_name[p.name].path) for p in plan.problems]
         unfilled = {problem.name for problem in plan.problems}
-        self._filled = {name: demand for name, demand in by_name.items() if name not in unfilled}
+        self._filled = {name: request for name, request in by_name.items() if name not in unfilled}
         if not (problems and strict):
-            self._demands.check_ties()
+            self._requests.check_ties()
             self._locate(plan)
         return self._checkpoint.identity, problems, self.restoration.unexpected
 
@@ -131,22 +132,22 @@ class _Load:
         check_overlaps(self._checkpoint, self._filled)
 
     def apply(self) -> None:
-        torch.autograd.graph.increment_version([demand.tensor for demand in self._filled.values()])
-        for demand in self._filled.values():
-            materialise(demand)
+        torch.autograd.graph.increment_version([request.tensor for request in self._filled.values()])
+        for request in self._filled.values():
+            materialise(request)
         for action in self.restoration.actions:
             action()
 
     def _open(self, *, all_ranks: bool) -> tuple[dict[Any, Any], dict[str, str]]:
         self._checkpoint = checkpoint = open_backend(self.path)
         self.path = checkpoint.path
-        self._demands = Demands(
+        self._requests = Requests(
             checkpoint, cast=self._cast, allow_pickle=self._allow_pickle, all_ranks=all_ranks
         )
         return (checkpoint.tree, {}) if self._rename is None else rename_tree(checkpoint.tree, self._rename)
 
     def _plan(self) -> LoadPlan:
-        specs = {name: demand.spec for name, demand in self._demands.by_name.items()}
+        specs = {name: request.spec for name, request in self._requests.by_name.items()}
         return plan_load(self._checkpoint, specs, cast=self._cast, keys=())
 
     def _locate(self, plan: LoadPlan) -> None:
@@ -154,7 +155,7 @@ class _Load:
         for read in plan.reads(current_rank()):
             if read.name != name:
                 name, dtype = read.name, self._checkpoint.tensors[read.name].dtype
-                pieces = pieces_of(self._demands.by_name[name].tensor, read.target)
+                pieces = pieces_of(self._requests.by_name[name].tensor, read.target)
                 sinks = {box.offsets: self._sinks.into(local, dtype) for box, local in pieces}
             fetches.append(Fetch.of(plan, read, sinks[read.target.offsets]))
         with lock_of(self._checkpoint):

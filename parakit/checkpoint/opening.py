@@ -19,7 +19,7 @@ from parakit.checkpoint.formats.diagnosis import (
 )
 from parakit.checkpoint.formats.native.folder import MANIFEST, is_ours
 from parakit.checkpoint.formats.native.native_checkpoint import NativeCheckpoint
-from parakit.checkpoint.formats.paths import require_inside, split
+from parakit.checkpoint.formats.paths import MEGATRON_VALUES, require_inside, split
 from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.formats.safetensors.reader import SHARD_NAME, SafetensorsCheckpoint
 from parakit.checkpoint.formats.torch_save.archive import LEGACY_MAGIC
@@ -108,11 +108,11 @@ def _open_dcp(storage: Storage, files: list[str], entries: dict[str, Entry]) -> 
         if name in files and entries[name].size < PEEK_BYTES and is_lfs_pointer(head := _head(storage, name)):
             raise unknown_file(storage.path_of(name), head)
     if dcp.METADATA in files:
-        return dcp.DcpCheckpoint(storage, is_megatron=dcp.MEGATRON_VALUES in files)
+        return dcp.DcpCheckpoint(storage, is_megatron=MEGATRON_VALUES in files)
     if any(map(RANK_METADATA.fullmatch, files)):
         ranks = (dcp.rank_of(name) for name in files if dcp.OWN_FILES.fullmatch(name))
         return UncoordinatedDcpCheckpoint(storage, max(ranks) + 1)
-    if dcp.MEGATRON_VALUES in files and "metadata.json" in files and not data_files:
+    if MEGATRON_VALUES in files and "metadata.json" in files and not data_files:
         raise CheckpointError(
             f"{storage.location} is a Megatron-LM checkpoint without DCP's files, probably in the zarr "
             "format. Save it again from Megatron-LM, with --ckpt-format torch_dist."

@@ -112,7 +112,7 @@ def plan(
     placement, checkpoint = Placement(mesh, layout, place or ()), pk.open_checkpoint(path)
     placement.fit(list(checkpoint.tensors), checkpoint.follows)
     specs = {
-        name: laid_out(name, spec, placement(checkpoint.ties.get(name, name), spec))
+        name: laid_out(name, spec, placement.rule_for(checkpoint.ties.get(name, name)))
         for name, spec in checkpoint.tensors.items()
     }
     load_plan = pk.plan_load(checkpoint, without_gaps(specs, checkpoint.ties))
@@ -169,7 +169,8 @@ def convert(
     placement = None if mesh is None else Placement(mesh, layout, place or ())
     checkpoint, renamed = pk.open_checkpoint(source), _prefixes(rename)
     if placement:
-        new = {name: renamer(renamed)(name) or name for name in checkpoint.tensors}
+        new_name = renamer(renamed)
+        new = {name: new_name(name) or name for name in checkpoint.tensors}
         follows = {new[name]: new.get(parameter, parameter) for name, parameter in checkpoint.follows.items()}
         placement.fit(list(new.values()), follows)
     written = pk.convert(

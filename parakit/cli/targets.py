@@ -8,6 +8,7 @@ from parakit.checkpoint.tools.contents import matches
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
+from parakit.planning.targets import laid_out
 from parakit.views.widget.entries import read_layout, read_mesh
 
 
@@ -32,12 +33,16 @@ class Placement:
                     f"--place {pattern!r} matches no tensor. `parakit inspect` lists their names."
                 )
 
-    def __call__(self, name: str, spec: TensorSpec) -> Layout:
+    def rule_for(self, name: str) -> Layout:
+        """The layout that the options give this name, whether or not its tensor has the dims for it."""
         # Optimizer state that has no rule of its own goes where its parameter does.
         names = (name, self._follows.get(name, name))
         found = (layout for own in names for pattern, layout in self._rules.items() if matches(own, pattern))
-        layout = next(found, self._default)
-        return layout if layout.min_ndim <= len(spec.shape) else Layout(self.mesh)
+        return next(found, self._default)
+
+    def __call__(self, name: str, spec: TensorSpec) -> Layout:
+        placed = laid_out(name, spec, self.rule_for(name))
+        return Layout(self.mesh) if placed is None else placed.layout
 
 
 def describe_layout(spec: TensorSpec) -> str:

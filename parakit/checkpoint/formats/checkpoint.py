@@ -99,9 +99,7 @@ def backend_of(checkpoint: Checkpoint) -> Backend:
 def _real(node: Any, path: str) -> Any:
     """A copy of a plain value, which imports torch only if it is one of torch's."""
     if isinstance(node, TorchValue):
-        from parakit.checkpoint.state.resolving import torch_value
-
-        return torch_value(node, path)
+        return node.resolve(path)
     if isinstance(node, Foreign) and node.content is not None:
         return _real(node.content, path)
     if isinstance(node, dict):

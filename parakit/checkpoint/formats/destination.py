@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 from xxhash import xxh32_hexdigest
 
-from parakit.checkpoint.formats.dcp.reader import MEGATRON_VALUES
 from parakit.checkpoint.formats.native.folder import is_ours
+from parakit.checkpoint.formats.paths import MEGATRON_VALUES
 from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.stores.storage import Storage, Writer
 from parakit.errors import CheckpointError

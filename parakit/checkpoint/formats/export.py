@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 
+from parakit.checkpoint.formats.elements import cast
 from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.io.fetching import WINDOW, bytes_of
 from parakit.checkpoint.io.progress import Progress
-from parakit.checkpoint.tools.contents import Contents
-from parakit.checkpoint.tools.elements import cast
 from parakit.geometry.box import Box
 from parakit.geometry.spec import ModelSpecs
+
+
+class Exported(Protocol):
+    """What an export reads from: a tree, its leaves by dotted path, and the elements of its tensors."""
+
+    tree: dict[Any, Any]
+
+    def specs(self) -> ModelSpecs: ...
+    def flat(self) -> dict[str, Any]: ...
+    def read(self, name: str, box: Box) -> np.ndarray: ...
+    def check_what_was_read(self) -> None: ...
 
 
 class Export:
     """`specs` have the dtypes and layouts to write, which may differ from those of `contents`."""
 
-    def __init__(self, contents: Contents, specs: ModelSpecs) -> None:
+    def __init__(self, contents: Exported, specs: ModelSpecs) -> None:
         self.contents, self.tree, self.specs = contents, contents.tree, specs
         self.nbytes = sum(spec.nbytes for spec in specs.untied().values())
         self.progress = Progress("", 0, False)

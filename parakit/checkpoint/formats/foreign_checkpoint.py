@@ -11,12 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from parakit.checkpoint.formats.crc import CrcReader, Span
 from parakit.checkpoint.formats.layouts import arrange
 from parakit.checkpoint.formats.paths import require_inside
 from parakit.checkpoint.formats.reader import Backend, Verification
-from parakit.checkpoint.formats.strided import Strided, is_plain
-from parakit.checkpoint.formats.torch_save.archive import Span, View
-from parakit.checkpoint.formats.torch_save.crc import CrcReader
 from parakit.checkpoint.io.fetching import Place
 from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.stores.storage import DamageError, Storage, UnsupportedError, reading
@@ -193,13 +191,3 @@ class ForeignCheckpoint(Backend):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}, "_located": {}, "_stamps": {}}
-
-
-def locate_view(reader: CrcReader, name: str, view: View, span: Span, big_endian: bool) -> Located:
-    """The place of a tensor that `torch.save` wrote."""
-    reader.watch(span, name)
-    if is_plain(view, big_endian):
-        return Located(Place(reader, span.start + view.offset * ITEMSIZES[view.dtype]), span)
-    return Located(
-        Place(reader, span.start, gather=Strided(reader, span.start, view, big_endian).gather), span
-    )

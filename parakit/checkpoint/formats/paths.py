@@ -3,6 +3,8 @@
 from parakit.checkpoint.stores.storage import Storage, storage_for
 from parakit.errors import CheckpointError
 
+MEGATRON_VALUES = "common.pt"
+
 
 def split(storage: Storage) -> tuple[Storage, str]:
     """The folder that a path lies in, and its name there."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from parakit.checkpoint.state.demands import Demands, empty_like
 from parakit.checkpoint.state.live import ParameterName
 from parakit.checkpoint.state.lookup import ABSENT, Entries, as_list, is_container
+from parakit.checkpoint.state.requests import Requests, empty_like
 from parakit.checkpoint.tree.nodes import SavedOptimizer, Stored, children, join
 from parakit.geometry.dtypes import dtype_name, is_lossless
 from parakit.planning.matching import Problem, similar_name
@@ -37,8 +37,8 @@ class _Form(NamedTuple):
 class OptimizerMatch:
     """`claimed` and `spare` are the saved parameters, as dotted paths, that this rank has and has not."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, saved: Any, path: str, demands: Demands) -> None:
-        self._optimizer, self._saved, self._path, self._demands = optimizer, saved, path, demands
+    def __init__(self, optimizer: torch.optim.Optimizer, saved: Any, path: str, requests: Requests) -> None:
+        self._optimizer, self._saved, self._path, self._requests = optimizer, saved, path, requests
         self.claimed: list[str] = []
         self.spare: list[str] = []
         self._packed: dict[str, Any] | None = None
@@ -77,7 +77,7 @@ class OptimizerMatch:
         self._restore_shared(state)
         standard = ("state", "param_groups")
         extras = {key: node for key, node in children(self._saved) if str(key).split(".")[0] not in standard}
-        self._packed = packed | self._demands.build(extras, packed, self._path)
+        self._packed = packed | self._requests.build(extras, packed, self._path)
         self._packed |= {"state": state, "param_groups": groups}
         used = set(keys.values())
         for key in self._group_of:
@@ -169,21 +169,21 @@ class OptimizerMatch:
             state.pop(position, None)
             return
         if not isinstance(node, dict):
-            state[position] = self._demands.build(node, None, path)
+            state[position] = self._requests.build(node, None, path)
             return
-        count = len(self._demands.problems)
+        count = len(self._requests.problems)
         forms = {
             n: self._form(parameter, key, n, child) for n, child in node.items() if type(child) is Stored
         }
-        if len(self._demands.problems) > count:
+        if len(self._requests.problems) > count:
             return
         held, entries = self._optimizer.state.get(parameter, {}), {}
         for name, child in node.items():
             if name in forms:
                 entries[name] = _tensor_for(forms[name], parameter, held.get(name))
-                self._demands.fill(entries[name], child.name, join(path, name))
+                self._requests.fill(entries[name], child.name, join(path, name))
             else:
-                entries[name] = self._demands.build(child, None, join(path, name))
+                entries[name] = self._requests.build(child, None, join(path, name))
         state[position] = entries
 
     def _restore_shared(self, state: dict[Any, Any]) -> None:
@@ -194,13 +194,13 @@ class OptimizerMatch:
             if str(key) in texts:
                 continue
             if is_native or (str(key).isidentifier() and not any(t.startswith(f"{key}.") for t in texts)):
-                state[key] = self._demands.build(node, None, join(self._path, f"state.{key}"))
+                state[key] = self._requests.build(node, None, join(self._path, f"state.{key}"))
                 known.add(key)
         # Anything else is some parameter's state under another name, which would start blank without it.
         self.spare += [name for name, _ in self._state.beyond(known, join(self._path, "state"))]
 
     def _form(self, parameter: torch.Tensor, key: Any, name: str, node: Stored) -> _Form:
-        saved, shape = self._demands.checkpoint.tensors[node.name], tuple(parameter.shape)
+        saved, shape = self._requests.checkpoint.tensors[node.name], tuple(parameter.shape)
         guess = (saved.shape, saved.dtype) if name in _MOMENTS else (shape, None)
         saved_shape, saved_dtype = self._kinds.get(key, guess)
         is_counter = name in _COUNTERS and not saved.shape
@@ -209,7 +209,7 @@ class OptimizerMatch:
         where = f"state.{key}.{name}"
         if saved_shape != shape and not is_counter:
             self._problem("shape", where, f"was saved for shape {saved_shape}, but the parameter has {shape}")
-        if not (self._demands.cast or is_lossless(saved.dtype, dtype)):
+        if not (self._requests.cast or is_lossless(saved.dtype, dtype)):
             detail = f"was saved as {saved.dtype}, but the parameter is {dtype}; pass cast=True to convert it"
             self._problem("dtype", where, detail)
         return _Form(saved.shape, getattr(torch, dtype), saved.shape == shape and not is_counter, is_counter)
@@ -222,10 +222,10 @@ class OptimizerMatch:
         if is_split or any(self._options[at] != options for at in held_in[1:]):
             self._problem("type", where, "is not grouped as the saved parameters were; use the same groups")
             return {}
-        return self._demands.build(options, own, join(self._path, where))
+        return self._requests.build(options, own, join(self._path, where))
 
     def _problem(self, kind: Any, name: str, detail: str) -> None:
-        self._demands.problems.append(Problem(kind, join(self._path, name) if name else self._path, detail))
+        self._requests.problems.append(Problem(kind, join(self._path, name) if name else self._path, detail))
 
 
 def _tensor_for(form: _Form, parameter: torch.Tensor, held: Any) -> torch.Tensor:

@@ -9,13 +9,13 @@ import torch
 
 from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.formats.reader import Backend
-from parakit.checkpoint.state.demands import Demand
+from parakit.checkpoint.state.requests import Request
 from parakit.errors import CheckpointError
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import local_pieces
 
 
-def check_overlaps(checkpoint: Backend, filled: Mapping[str, Demand]) -> None:
+def check_overlaps(checkpoint: Backend, filled: Mapping[str, Request]) -> None:
     """Reads the tensors whose memory may overlap once more, and raises if one has lost its values."""
     for names in _sharing_memory(filled):
         for name in names:
@@ -28,11 +28,11 @@ def check_overlaps(checkpoint: Backend, filled: Mapping[str, Demand]) -> None:
                 )
 
 
-def _sharing_memory(filled: Mapping[str, Demand]) -> Iterator[list[str]]:
+def _sharing_memory(filled: Mapping[str, Request]) -> Iterator[list[str]]:
     """Sets of names whose stretches of memory overlap, or whose one stretch is too short for it."""
     stretches = defaultdict(list)
-    for name, demand in filled.items():
-        local = local_tensor(demand.tensor)
+    for name, request in filled.items():
+        local = local_tensor(request.tensor)
         if type(local) in (torch.Tensor, torch.nn.Parameter) and (nbytes := local.nbytes):
             extent = nbytes
             if not local.is_contiguous():

@@ -51,7 +51,7 @@ class Resolver:
         if isinstance(node, set | frozenset):
             return type(node)(self.build(member, None, path) for member in node)
         if isinstance(node, TorchValue):
-            return torch_value(node, path)
+            return node.resolve(path)
         if isinstance(node, Pickled):
             return self._unpickled(node, path)
         if isinstance(node, Foreign):
@@ -90,21 +90,6 @@ def _typed_keys(node: dict[str, Any], like: dict[Any, Any]) -> list[Any]:
         known.get(text, int(text) if numbered and text.removeprefix("-").isdecimal() else text)
         for text in node
     ]
-
-
-def torch_value(node: TorchValue, path: str) -> Any:
-    try:
-        if isinstance(node.value, tuple):
-            return torch.Size(node.value)
-        if node.kind == "device":
-            return torch.device(node.value)
-        if isinstance(vars(torch).get(node.value), torch.dtype):
-            return getattr(torch, node.value)
-    except (RuntimeError, ValueError):
-        pass
-    raise CheckpointError(
-        f"{path!r} is the {node.kind} {node.value!r}, which torch {torch.__version__} lacks."
-    )
 
 
 def _inert(node: Foreign, path: str) -> dict[Any, Any]:

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from parakit.checkpoint.formats.native.manifest import FORMAT
-from parakit.checkpoint.state.demands import Demands
 from parakit.checkpoint.state.live import ParameterName, is_stateful, module_entries, parameters_in
 from parakit.checkpoint.state.lookup import ABSENT, Entries, dotted_prefixes, is_container
 from parakit.checkpoint.state.optimizers import OptimizerMatch
 from parakit.checkpoint.state.per_rank import PerRank
+from parakit.checkpoint.state.requests import Requests
 from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
     Foreign,
@@ -39,16 +39,16 @@ _MOST_HINTS = 20
 
 
 class Restoration:
-    """After the walk, `demands` has the tensors to fill, and `actions` what is to be done once they are.
+    """After the walk, `requests` has the tensors to fill, and `actions` what is to be done once they are.
 
     `claimed` are the saved paths that this rank takes whole, and `unexpected` those that it has no place
     for; another rank may have one.
     """
 
     def __init__(
-        self, state: Any, tree: dict[Any, Any], demands: Demands, origins: Mapping[str, str]
+        self, state: Any, tree: dict[Any, Any], requests: Requests, origins: Mapping[str, str]
     ) -> None:
-        self.demands, self.actions = demands, list[Callable[[], Any]]()
+        self.requests, self.actions = requests, list[Callable[[], Any]]()
         self.claimed: list[str] = []
         self._spare: list[tuple[str, Any]] = []
         self._missing: list[tuple[str, Any]] = []
@@ -67,18 +67,18 @@ class Restoration:
             )
         # Optimizer state goes by the names of its parameters, so optimizers wait until every module is known.
         for optimizer, saved, path in self._optimizers:
-            match = OptimizerMatch(optimizer, saved, path, demands)
+            match = OptimizerMatch(optimizer, saved, path, requests)
             match.pair(self._names, origins, is_scheduled=id(optimizer) in self._scheduled)
             self.claimed += match.claimed
             self._spare += [(name, None) for name in match.spare]
             self.actions.append(match.apply)
         self._report_missing(tree)
         # A further name of a tensor that is loaded anyway is not worth a complaint.
-        used = {demands.stored_name(name) for name in demands.by_name} if self._spare else set()
+        used = {requests.stored_name(name) for name in requests.by_name} if self._spare else set()
         self.unexpected = [
             path
             for path, leaf in self._spare
-            if not (isinstance(leaf, Stored) and demands.stored_name(leaf.name) in used)
+            if not (isinstance(leaf, Stored) and requests.stored_name(leaf.name) in used)
         ]
 
     def _restore(self, live: Any, saved: Any, path: str, *, in_place: bool, loose: bool) -> Any:
@@ -88,16 +88,16 @@ class Restoration:
         is_template = _holds_state(live, tensors_count=not loose)
         if not is_template:
             self.claimed.append(path)
-            return self.demands.build(saved, live, path)
+            return self.requests.build(saved, live, path)
         if isinstance(live, torch.Tensor | torch.Generator):
             self.claimed.append(path)
             if not isinstance(saved, Stored):
                 return self._mistyped(live, saved, path)
             if isinstance(live, torch.Tensor):
-                self.demands.fill(live, saved.name, path)
+                self.requests.fill(live, saved.name, path)
             else:
                 state = live.get_state()
-                self.demands.fill(state, saved.name, path)
+                self.requests.fill(state, saved.name, path)
                 self.actions.append(partial(live.set_state, state))
             return live
         if is_stateful(live) and not isinstance(live, nn.Module | torch.optim.Optimizer):
@@ -127,7 +127,7 @@ class Restoration:
                     f"without {', '.join(sorted(ours - theirs))}"
                 )
                 self.claimed.append(path)
-                self.demands.problems.append(Problem("type", path, detail))
+                self.requests.problems.append(Problem("type", path, detail))
                 return
         self._scheduled.add(id(getattr(live, "optimizer", None)))
         # Which of a scheduler's tensor rates are one object changes from step to step: they are no ties.
@@ -169,7 +169,7 @@ class Restoration:
                     "is a buffer on the meta device that no checkpoint holds, as it is not persistent. "
                     "Compute it first; pk.shard does"
                 )
-                self.demands.problems.append(Problem("missing", join(path, name), detail))
+                self.requests.problems.append(Problem("missing", join(path, name), detail))
 
         def load_state_dict() -> None:
             raw.update(zip(list(raw), restored.values(), strict=True))
@@ -185,14 +185,14 @@ class Restoration:
     def _per_rank(self, live: PerRank, saved: Any, path: str) -> PerRank:
         self.claimed.append(path)
         is_own = isinstance(saved, SavedPerRank)
-        for node in self.demands.own_part(saved, path, live.on_resize) if is_own else [saved]:
+        for node in self.requests.own_part(saved, path, live.on_resize) if is_own else [saved]:
             if is_own and live.on_resize == "gather" and not any(node is part for part in saved.values()):
-                value = self.demands.build(node, None, path)
+                value = self.requests.build(node, None, path)
             else:
                 spare = len(self._spare)
                 value = self._restore(live.value, node, path, in_place=True, loose=True)
                 # No other rank can have a place for what is this rank's own.
-                self.demands.problems += [unexpected(name) for name, _ in self._spare[spare:]]
+                self.requests.problems += [unexpected(name) for name, _ in self._spare[spare:]]
                 del self._spare[spare:]
             self.actions.append(partial(setattr, live, "value", value))
         return live
@@ -203,15 +203,15 @@ class Restoration:
             detail = "was saved as a PerRank; wrap it in pk.PerRank(...) to load it"
         else:
             detail = f"was saved as {describe(saved)}, but the target is {type(live).__name__}"
-        self.demands.problems.append(Problem("type", path, detail))
+        self.requests.problems.append(Problem("type", path, detail))
         return live
 
     def _report_missing(self, tree: dict[Any, Any]) -> None:
-        drops_empty_dicts = self.demands.checkpoint.format != FORMAT
+        drops_empty_dicts = self.requests.checkpoint.format != FORMAT
         missing = [
             path
             for path, value in self._missing
-            if not (isinstance(value, torch.Tensor) and self.demands.is_filled(value))
+            if not (isinstance(value, torch.Tensor) and self.requests.is_filled(value))
             and not (drops_empty_dicts and isinstance(value, dict) and not value)
         ]
         if not missing:
@@ -226,7 +226,7 @@ class Restoration:
             hint = f"; did you mean {near!r}?" if near else ""
             if not near and "." not in path and count < _MOST_HINTS:
                 hint = f", whose top-level keys are: {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}"
-            self.demands.problems.append(Problem("missing", path, f"is not in the checkpoint{hint}"))
+            self.requests.problems.append(Problem("missing", path, f"is not in the checkpoint{hint}"))
 
 
 def unexpected(path: str) -> Problem:

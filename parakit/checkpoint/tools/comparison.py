@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from parakit.checkpoint.formats.checkpoint import Checkpoint
+from parakit.checkpoint.formats.elements import Tally, as_numbers
 from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.opening import open_backend
 from parakit.checkpoint.stores.storage import PathLike
 from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches
-from parakit.checkpoint.tools.elements import Tally, as_numbers
 from parakit.checkpoint.tree.nodes import SEQUENCES, Foreign, Stored, TorchValue, describe
 from parakit.checkpoint.tree.renaming import Rename
 from parakit.errors import CheckpointError

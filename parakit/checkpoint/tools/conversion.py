@@ -9,17 +9,18 @@ from typing import Any, Literal, get_args
 
 from parakit.checkpoint.formats.checkpoint import Checkpoint
 from parakit.checkpoint.formats.dcp import reader as dcp
+from parakit.checkpoint.formats.dcp.export import write_dcp
 from parakit.checkpoint.formats.destination import Destination, same_path
+from parakit.checkpoint.formats.elements import is_float
 from parakit.checkpoint.formats.export import Export
 from parakit.checkpoint.formats.native.offline import write_checkpoint
 from parakit.checkpoint.formats.paths import split
 from parakit.checkpoint.formats.safetensors import hub_export
-from parakit.checkpoint.formats.torch_save import torch_export
+from parakit.checkpoint.formats.torch_save.export import write_torch_file
 from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.opening import TORCH_SUFFIXES, open_backend, open_checkpoint
 from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
 from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches
-from parakit.checkpoint.tools.elements import is_float
 from parakit.checkpoint.tools.optimizers import cast_parameters
 from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
@@ -132,9 +133,9 @@ def convert(
             place, name = _destination(storage, format, fsync)
             place.check(checkpoint, overwrite=overwrite, is_folder=not name)
             if format == "torch":
-                torch_export.write_torch_file(export, place, name)
+                write_torch_file(export, place, name)
             elif format == "dcp":
-                torch_export.write_dcp(export, place)
+                write_dcp(export, place)
             elif format == "safetensors":
                 hub_export.write_safetensors_file(export, place, name)
             else:

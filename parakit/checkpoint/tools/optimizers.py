@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from parakit.checkpoint.tools.elements import is_float
-from parakit.checkpoint.tree.nodes import SEQUENCES, SavedOptimizer, is_optimizer, leaves, rebuild
+from parakit.checkpoint.formats.elements import is_float
+from parakit.checkpoint.tree.nodes import SavedOptimizer, is_optimizer, leaves, map_nodes, rebuild
 
 
 def rename_parameters(tree: dict[Any, Any], new_name: Callable[[str], str | None]) -> dict[Any, Any]:
     """The tree with its optimizers' state under the names that the parameters are about to get."""
     paths = dict(leaves(tree))
-    return _map_optimizers(lambda node: _renamed(node, paths, new_name), tree)
+    return map_nodes(is_optimizer, lambda node: _renamed(node, paths, new_name), tree)
 
 
 def cast_parameters(tree: dict[Any, Any], dtype: str) -> dict[Any, Any]:
@@ -25,17 +25,7 @@ def cast_parameters(tree: dict[Any, Any], dtype: str) -> dict[Any, Any]:
             node.parameters = {key: (shape, dtype if is_float(old) else old) for key, (shape, old) in kinds}
         return node
 
-    return _map_optimizers(cast, tree)
-
-
-def _map_optimizers(change: Callable[[Any], Any], node: Any) -> Any:
-    if is_optimizer(node):
-        return change(node)
-    if isinstance(node, dict):
-        return rebuild(node, ((key, _map_optimizers(change, child)) for key, child in node.items()))
-    if isinstance(node, SEQUENCES):
-        return rebuild(node, (_map_optimizers(change, child) for child in node))
-    return node
+    return map_nodes(is_optimizer, cast, tree)
 
 
 def _renamed(node: Any, paths: Collection[str], new_name: Callable[[str], str | None]) -> Any:

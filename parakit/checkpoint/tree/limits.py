@@ -9,6 +9,8 @@ MAX_DIMS = 32
 MAX_RANKS = 1 << 20
 MAX_CHUNKS = 1 << 23
 """Of one tensor."""
+RESERVED_NAME = "__metadata__"
+"""No tensor in a safetensors file can have it."""
 
 # One level of a state takes up to four levels of JSON.
 MAX_JSON_DEPTH = 4 * MAX_NESTING + 16

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from parakit.checkpoint.formats.safetensors.header import RESERVED_NAME
+from parakit.checkpoint.tree.limits import RESERVED_NAME
+from parakit.errors import CheckpointError
 from parakit.planning.targets import own_rank
 
 _TENSOR_KINDS = {"qtensor": "quantized", "sparse": "sparse", "nested": "nested", "meta": "meta"}
@@ -37,6 +39,21 @@ class TorchValue:
 
     kind: str
     value: str | tuple[int, ...]
+
+    def resolve(self, path: str) -> Any:
+        """The value itself. Only this imports torch."""
+        import torch
+
+        with suppress(RuntimeError, ValueError):
+            if isinstance(self.value, tuple):
+                return torch.Size(self.value)
+            if self.kind == "device":
+                return torch.device(self.value)
+            if isinstance(vars(torch).get(self.value), torch.dtype):
+                return getattr(torch, self.value)
+        raise CheckpointError(
+            f"{path!r} is the {self.kind} {self.value!r}, which torch {torch.__version__} lacks."
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,15 +170,20 @@ def rebuild(like: Any, items: Iterable[Any]) -> Any:
     return like._make(items) if hasattr(like, "_fields") else type(like)(items)
 
 
-def map_stored(change: Callable[[Stored], Any], node: Any) -> Any:
-    """A copy of a tree with `change(node)` in place of each Stored node."""
-    if isinstance(node, Stored):
+def map_nodes(is_wanted: Callable[[Any], bool], change: Callable[[Any], Any], node: Any) -> Any:
+    """A copy of a tree with `change(node)` in place of each outermost wanted node."""
+    if is_wanted(node):
         return change(node)
     if isinstance(node, dict):
-        return rebuild(node, ((key, map_stored(change, child)) for key, child in node.items()))
+        return rebuild(node, ((key, map_nodes(is_wanted, change, child)) for key, child in node.items()))
     if isinstance(node, SEQUENCES):
-        return rebuild(node, (map_stored(change, child) for child in node))
+        return rebuild(node, (map_nodes(is_wanted, change, child) for child in node))
     return node
+
+
+def map_stored(change: Callable[[Stored], Any], node: Any) -> Any:
+    """A copy of a tree with `change(node)` in place of each Stored node."""
+    return map_nodes(lambda child: isinstance(child, Stored), change, node)
 
 
 def stored_in(node: Any) -> Iterator[Stored]:

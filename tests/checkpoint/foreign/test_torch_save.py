@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parakit as pk
-from parakit.checkpoint.formats import strided
+from parakit.checkpoint.formats.torch_save import strided
 from tests.checkpoint.foreign.support import (
     assert_same,
     awkward_tensors,

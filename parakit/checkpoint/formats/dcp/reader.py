@@ -11,14 +11,15 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from parakit.checkpoint.formats.crc import CrcReader
 from parakit.checkpoint.formats.dcp.metadata import Extent, Metadata, nest, parse_metadata
-from parakit.checkpoint.formats.foreign_checkpoint import ForeignCheckpoint, Located, Piece, locate_view
+from parakit.checkpoint.formats.foreign_checkpoint import ForeignCheckpoint, Located, Piece
+from parakit.checkpoint.formats.paths import MEGATRON_VALUES
 from parakit.checkpoint.formats.safetensors.header import Header, parse_header
 from parakit.checkpoint.formats.safetensors.reader import saved_offsets
-from parakit.checkpoint.formats.strided import Strided
 from parakit.checkpoint.formats.torch_save.allow_list import Builder, Path
 from parakit.checkpoint.formats.torch_save.archive import Archive, view_of
-from parakit.checkpoint.formats.torch_save.crc import CrcReader
+from parakit.checkpoint.formats.torch_save.strided import Strided, locate_view
 from parakit.checkpoint.formats.torch_save.unpickling import Inert
 from parakit.checkpoint.formats.torch_save.zips import MAGIC, end_ranges
 from parakit.checkpoint.io.fetching import Place, raw_array
@@ -29,7 +30,6 @@ from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 
 METADATA = ".metadata"
-MEGATRON_VALUES = "common.pt"
 SUFFIX = ".distcp"
 OWN_FILES = re.compile(r"(__\d+)?\.metadata(\.tmp)?|__\d+_\d+\.distcp")
 _RANK = re.compile(r"__(\d{1,6})[_.]")

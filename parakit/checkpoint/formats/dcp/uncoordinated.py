@@ -7,11 +7,11 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from parakit.checkpoint.formats.crc import CrcReader
 from parakit.checkpoint.formats.dcp.metadata import Extent, Metadata, TensorEntry
 from parakit.checkpoint.formats.dcp.reader import DcpCheckpoint, read_value
 from parakit.checkpoint.formats.foreign_checkpoint import Located, Piece
 from parakit.checkpoint.formats.torch_save.archive import Archive
-from parakit.checkpoint.formats.torch_save.crc import CrcReader
 from parakit.checkpoint.formats.torch_save.zips import crc32
 from parakit.checkpoint.io.fetching import WINDOW
 from parakit.checkpoint.stores.storage import Storage

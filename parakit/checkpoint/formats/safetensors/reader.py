@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from parakit.checkpoint.formats.crc import CrcReader
 from parakit.checkpoint.formats.foreign_checkpoint import ForeignCheckpoint, Located, Piece
 from parakit.checkpoint.formats.safetensors.header import MARKER_KEY, SHARDING_KEY, Header, read_header
-from parakit.checkpoint.formats.torch_save.crc import CrcReader
 from parakit.checkpoint.io.fetching import Place
 from parakit.checkpoint.stores.storage import DamageError, Storage
 from parakit.checkpoint.tree.limits import is_too_deep

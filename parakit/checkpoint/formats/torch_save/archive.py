@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from parakit.checkpoint.formats.crc import Span
 from parakit.checkpoint.formats.torch_save.unpickling import Inert, Persistent, origin_of, unpickle
 from parakit.checkpoint.formats.torch_save.zips import LOCAL_HEADER_BYTES, ZipReader
 from parakit.checkpoint.stores.storage import Reader, UnsupportedError
@@ -46,14 +47,6 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     conjugated: bool
     negated: bool
-
-
-class Span(NamedTuple):
-    """The bytes of a storage in its file. `crc` is 0 if there is none."""
-
-    start: int
-    size: int
-    crc: int
 
 
 class Archive:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from parakit.checkpoint.formats.foreign_checkpoint import ForeignCheckpoint, Located, Piece, locate_view
+from parakit.checkpoint.formats.crc import CrcReader
+from parakit.checkpoint.formats.foreign_checkpoint import ForeignCheckpoint, Located, Piece
 from parakit.checkpoint.formats.torch_save.allow_list import Builder, Path
 from parakit.checkpoint.formats.torch_save.archive import Archive, View, view_of
-from parakit.checkpoint.formats.torch_save.crc import CrcReader
+from parakit.checkpoint.formats.torch_save.strided import locate_view
 from parakit.checkpoint.formats.torch_save.unpickling import Inert
 from parakit.checkpoint.stores.storage import Storage
 from parakit.checkpoint.tree.nodes import Foreign, Names, Stored, describe

@@ -1,38 +1,24 @@
-"""Writes what stock torch loads: a `torch.save` file, or a DCP folder. Tensors are streamed."""
+"""Writes a DCP folder that stock torch loads. Tensors are streamed."""
 
 from __future__ import annotations
 
-import math
 import secrets
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from parakit.checkpoint.formats.dcp.reader import METADATA, SUFFIX
 from parakit.checkpoint.formats.destination import Destination
 from parakit.checkpoint.formats.export import Export
-from parakit.checkpoint.formats.torch_save.archive import STORAGE_CLASSES
-from parakit.checkpoint.formats.torch_save.pickling import Call, Global, Instance, Reference, dumps, size
-from parakit.checkpoint.formats.torch_save.zips import ZipWriter
+from parakit.checkpoint.formats.torch_save.export import write_archive
+from parakit.checkpoint.formats.torch_save.pickling import Call, Global, Instance, dumps, size
 from parakit.checkpoint.stores.storage import Writer
-from parakit.checkpoint.tree.nodes import Stored, StoredArray, children
-from parakit.checkpoint.tree.tagged_json import numpy_dtype
+from parakit.checkpoint.tree.nodes import Stored, children
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
-from parakit.geometry.dtypes import ITEMSIZES
 from parakit.planning.save_plan import plan_save
 
 _DCP = "torch.distributed.checkpoint"
 _Path = tuple[str | int, ...]
-
-
-def write_torch_file(export: Export, destination: Destination, name: str) -> None:
-    with destination.file(name, export.nbytes) as writer:
-        _write_archive(writer, export, export.tree)
-        export.finish_reading()
-    destination.remove_old()
 
 
 def write_dcp(export: Export, destination: Destination) -> None:
@@ -86,7 +72,7 @@ class _DataFile:
         self.name, self._export, self._end = name, export, 0
 
     def add(self, writer: Writer, value: Any, box: Box | None = None) -> Instance:
-        start, length = self._end, _write_archive(writer, self._export, value, box)
+        start, length = self._end, write_archive(writer, self._export, value, box)
         self._end += length
         return Instance(
             f"{_DCP}.filesystem._StorageInfo", {"relative_path": self.name, "offset": start, "length": length}
@@ -122,39 +108,3 @@ def _tensor_entry(dtype: str, shape: tuple[int, ...], boxes: list[Box]) -> Insta
         _metadata("ChunkStorageMetadata", offsets=size(box.offsets), sizes=size(box.sizes)) for box in boxes
     ]
     return _metadata("TensorStorageMetadata", properties=properties, size=size(shape), chunks=chunks)
-
-
-def _write_archive(writer: Writer, export: Export, value: Any, box: Box | None = None) -> int:
-    """Writes what `torch.save` would for a value, with only `box` of its tensors. Returns the length."""
-    keys: dict[str, str] = {}
-
-    def box_of(name: str) -> Box:
-        return box or Box.whole(export.specs[name].shape)
-
-    def reference(node: Stored) -> Any:
-        name = export.specs.ties.get(node.name, node.name)
-        if isinstance(node, StoredArray):
-            content = bytearray().join(export.blocks(name, box_of(name)))
-            return np.ndarray(node.shape, numpy_dtype(node.dtype), content)
-        return _tensor(keys.setdefault(name, str(len(keys))), export.specs[name].dtype, box_of(name).sizes)
-
-    archive = ZipWriter(lambda block: writer.write([block]))
-    archive.add("data.pkl", [dumps(value, reference)])
-    archive.add("byteorder", [b"little"])
-    for name, key in keys.items():
-        archive.add(f"data/{key}", export.blocks(name, box_of(name)))
-    archive.add("version", [b"3\n"])
-    archive.finish()
-    return archive.size
-
-
-def _tensor(key: str, dtype: str, shape: tuple[int, ...]) -> Call:
-    strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-    view, count = (0, shape, strides, False, OrderedDict[str, Any]()), math.prod(shape)
-    if dtype in STORAGE_CLASSES:
-        storage = Reference(("storage", Global(f"torch.{STORAGE_CLASSES[dtype]}"), key, "cpu", count))
-        return Call("torch._utils._rebuild_tensor_v2", (storage, *view))
-    storage = Reference(
-        ("storage", Global("torch.storage.UntypedStorage"), key, "cpu", count * ITEMSIZES[dtype])
-    )
-    return Call("torch._utils._rebuild_tensor_v3", (storage, *view, Global(f"torch.{dtype}")))

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parakit.checkpoint.formats.crc import CrcReader, Span
+from parakit.checkpoint.formats.foreign_checkpoint import Located
 from parakit.checkpoint.formats.torch_save.archive import View
-from parakit.checkpoint.io.fetching import WINDOW, Sink, raw_dtype
+from parakit.checkpoint.io.fetching import WINDOW, Place, Sink, raw_dtype
 from parakit.checkpoint.stores.storage import Reader
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
@@ -105,3 +107,13 @@ def _halves(box: Box, dim: int) -> Iterator[Box]:
         offsets, sizes = list(box.offsets), list(box.sizes)
         offsets[dim], sizes[dim] = start, stop - start
         yield Box(offsets, sizes)
+
+
+def locate_view(reader: CrcReader, name: str, view: View, span: Span, big_endian: bool) -> Located:
+    """The place of a tensor that `torch.save` wrote."""
+    reader.watch(span, name)
+    if is_plain(view, big_endian):
+        return Located(Place(reader, span.start + view.offset * ITEMSIZES[view.dtype]), span)
+    return Located(
+        Place(reader, span.start, gather=Strided(reader, span.start, view, big_endian).gather), span
+    )

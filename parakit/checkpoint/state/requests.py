@@ -25,7 +25,7 @@ from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import current_rank, current_world_size, default_device
 
 
-class Demand(NamedTuple):
+class Request(NamedTuple):
     """A tensor to fill. It takes the place of the meta tensors `replaces` once it is full."""
 
     path: str
@@ -34,14 +34,14 @@ class Demand(NamedTuple):
     replaces: list[torch.Tensor]
 
 
-class Demands:
-    """`by_name` has a Demand for each saved name. With `all_ranks`, a PerRank gets every rank's value."""
+class Requests:
+    """`by_name` has a Request for each saved name. With `all_ranks`, a PerRank gets every rank's value."""
 
     def __init__(
         self, checkpoint: Backend, *, cast: bool, allow_pickle: bool, all_ranks: bool = False
     ) -> None:
         self.checkpoint, self.cast, self._all_ranks = checkpoint, cast, all_ranks
-        self.by_name: dict[str, Demand] = {}
+        self.by_name: dict[str, Request] = {}
         self.problems: list[Problem] = []
         self._allow_pickle = allow_pickle
         self._names_by_identity: dict[Hashable, str] = {}
@@ -75,9 +75,9 @@ class Demands:
         else:
             self._names_by_identity[key] = name
             if examined.is_meta:
-                self.by_name[name] = Demand(path, empty_like(tensor, tensor.dtype), spec, [tensor])
+                self.by_name[name] = Request(path, empty_like(tensor, tensor.dtype), spec, [tensor])
             else:
-                self.by_name[name] = Demand(path, tensor, spec, [])
+                self.by_name[name] = Request(path, tensor, spec, [])
 
     def is_filled(self, tensor: torch.Tensor) -> bool:
         """Whether this tensor is filled under any of its names."""
@@ -162,10 +162,10 @@ def empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     )
 
 
-def materialise(demand: Demand) -> None:
+def materialise(request: Request) -> None:
     """Turns meta tensors into the filled one, as the same objects: ties and optimizers hold on to them."""
-    for old in demand.replaces:
-        new = demand.tensor.detach()
+    for old in request.replaces:
+        new = request.tensor.detach()
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, requires_grad=old.requires_grad)
         else:

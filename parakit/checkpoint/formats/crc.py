@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from parakit.checkpoint.formats.torch_save.archive import Span
-from parakit.checkpoint.formats.torch_save.zips import crc32
+from zlib_ng.zlib_ng import crc32
+
 from parakit.checkpoint.io.fetching import WINDOW
 from parakit.checkpoint.stores.storage import DamageError, Reader
+
+
+class Span(NamedTuple):
+    """The bytes of a storage in its file. `crc` is 0 if there is none."""
+
+    start: int
+    size: int
+    crc: int
 
 
 class CrcReader(Reader):

@@ -1,0 +1,84 @@
+"""`auto_plan`: a plan for any model, from transformers' declarations where it has them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import fields
+from typing import Any
+
+from torch import nn
+
+from parakit.errors import ShardingError
+from parakit.geometry.mesh import Mesh
+from parakit.sharding.auto.layers import Group, is_fused, parents, splittable_layers
+from parakit.sharding.auto.planner import plan_for
+from parakit.sharding.auto.roles import assign_roles
+from parakit.sharding.plan.layers import is_linear
+from parakit.sharding.plan.patterns import modules_by_name
+from parakit.sharding.plan.sharding_plan import ShardingPlan
+from parakit.sharding.plan.styles import Colwise, Rowwise
+
+
+def auto_plan(
+    model: nn.Module,
+    mesh: Mesh,
+    *,
+    dp: str | None = None,
+    rep: str | None = None,
+    tp: str | None = None,
+    **options: Any,
+) -> ShardingPlan:
+    """An ordinary ShardingPlan for a model on a mesh. It needs no process, and the model may be on meta.
+
+    The axis named "dp" gets FSDP, with each repeated block as a unit; "rep" holds whole copies; "tp" splits
+    attention, MLPs and the vocabulary. The keywords give those roles to axes with other names. Layers are
+    split as a transformers model declares, and otherwise as their sizes suggest. The plan's `notes` say
+    what was left whole, and why.
+
+    `options` are those of ShardingPlan, and win over what is found. `styles` adds to the found ones.
+
+    >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
+    >>> plan = pk.auto_plan(mlp, pk.Mesh(data=2, tp=2), dp="data")
+    >>> dict(plan.styles), plan.fully_shard
+    ({'0': Colwise('tp'), '2': Rowwise('tp')}, 'data')
+    """
+    if not isinstance(model, nn.Module):
+        raise ShardingError(f"auto_plan takes a torch.nn.Module and a mesh, not a {type(model).__name__}.")
+    known = [field.name for field in fields(ShardingPlan)[1:]]
+    if unknown := [option for option in options if option not in known]:
+        raise ShardingError(
+            f"auto_plan has no option {unknown[0]!r}. It takes the roles dp, rep and tp, and the options "
+            f"{', '.join(known)}."
+        )
+    roles = assign_roles(mesh, {"dp": dp, "rep": rep, "tp": tp}, options)
+    declared = _declared_groups(model, roles["tp"]) if roles["tp"] else []
+    return plan_for(model, mesh, roles, declared, options)
+
+
+def _declared_groups(model: nn.Module, axis: str) -> list[Group]:
+    """The linear layers that `tp_plan`s name, by the module that holds them."""
+    modules = modules_by_name(model)
+    layers = {name: layer for name, layer in splittable_layers(modules).items() if is_linear(layer)}
+    # Asking the class passes over wrappers, such as peft's, that hand on their model's attributes.
+    plans = {
+        name: module.tp_plan or {} for name, module in modules.items() if hasattr(type(module), "tp_plan")
+    }
+    holders: dict[str, dict[str, str]] = {}
+    for name in layers:
+        for owner in (parent for parent in parents(name) if parent in plans):
+            inner = name.removeprefix(f"{owner}.") if owner else name
+            word = plans[owner].get(re.sub(r"(?<![^.])\d+(?![^.])", "*", inner), "")  # type: ignore[union-attr]
+            if "colwise" in word or "rowwise" in word:
+                holders.setdefault(next(parents(name)), {})[name] = word
+    return [_as_group(words, layers, axis) for words in holders.values()]
+
+
+def _as_group(words: dict[str, str], layers: dict[str, nn.Module], axis: str) -> Group:
+    rows = [name for name, word in words.items() if "rowwise" in word]
+    columns = [name for name in words if name not in rows]
+    # transformers gathers a fused layer's output because it cannot cut a share. We can.
+    fused = len(columns) == len(rows) == 1 and is_fused(layers[columns[0]], layers[rows[0]])
+    return {
+        name: Rowwise(axis) if name in rows else Colwise(axis, gather="gather" in word and not fused)
+        for name, word in words.items()
+    }

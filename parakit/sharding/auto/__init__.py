@@ -1,0 +1,1 @@
+"""Plans that are worked out from a model and a mesh."""

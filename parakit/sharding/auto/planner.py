@@ -1,0 +1,147 @@
+"""Puts a plan together from a model's declarations and its structure."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from parakit.errors import ShardingError
+from parakit.geometry.layout import Layout
+from parakit.geometry.mesh import Mesh
+from parakit.planning.dry_run import fold_name
+from parakit.sharding.auto.blocks import odd_dtypes, repeated_blocks, unit_rule
+from parakit.sharding.auto.layers import Group, pairs, parents, splittable_layers, vocabularies
+from parakit.sharding.plan.patterns import modules_by_name, parameters_by_name, select
+from parakit.sharding.plan.sharding_plan import ShardingPlan
+
+Value = TypeVar("Value")
+
+_MOST_NAMES = 6
+
+
+def plan_for(
+    model: nn.Module,
+    mesh: Mesh,
+    roles: Mapping[str, str | None],
+    declared: list[Group],
+    options: Mapping[str, Any],
+) -> ShardingPlan:
+    """A plan that resolves for this model. `options` are ShardingPlan's, and win over what is found."""
+    modules = modules_by_name(model)
+    blocks = repeated_blocks(modules)
+    data: dict[str, Any] = {"fully_shard": roles["dp"], "replicate": roles["rep"]}
+    if any(data.values()):
+        data["units"] = unit_rule(modules, blocks)
+    plan = _with_one_dtype_a_unit(ShardingPlan(mesh, **{**data, **options}), model)
+    axis = roles["tp"]
+    if axis is None or mesh.axis_size(axis) == 1:
+        plan.specs(model)
+        return plan
+
+    layers = splittable_layers(modules)
+    groups = vocabularies(layers, axis)
+    vocabulary = {name for group in groups for name in group}
+    groups += [group for group in declared if vocabulary.isdisjoint(group)]
+    # Where a module's author has named some of its layers, the others are meant to stay whole.
+    spoken_for = {next(parents(name)) for group in declared if vocabulary.isdisjoint(group) for name in group}
+    free = {n: m for n, m in layers.items() if n not in vocabulary and next(parents(n), "") not in spoken_for}
+    groups += pairs(free, blocks, axis)
+    given = _named_by(plan, model, layers)
+    groups = [group for group in groups if given.isdisjoint(group)]
+
+    def with_styles(chosen: list[Group]) -> ShardingPlan:
+        styles = _as_patterns({name: style for group in chosen for name, style in group.items()}, modules)
+        return replace(plan, styles={**styles, **plan.styles})
+
+    refused: dict[str, list[str]] = {}
+    if _refusal(with_styles(groups), model):
+        plan.specs(model)  # A fault that is not the styles' is the user's to mend.
+        kinds, groups = _by_kind(groups, layers), []
+        for alike in kinds:
+            if reason := _refusal(with_styles(groups + alike), model):
+                refused.setdefault(reason, []).extend(name for group in alike for name in group)
+            else:
+                groups += alike
+    found = with_styles(groups)
+    notes = [f"Left {_listed(names)} whole. {reason}" for reason, names in refused.items()]
+    if not groups and not given:
+        notes.append(f"Nothing is split along {axis!r}, so its ranks repeat each other's work.")
+    if notes:
+        warnings.warn("\n".join(notes), stacklevel=3)
+    explained = {name for names in (*groups, *refused.values(), given) for name in names}
+    if rest := _other_weights(model, explained):
+        notes.append(f"Left {_listed(rest)} whole along {axis!r}: no Colwise and Rowwise pair includes them.")
+    return replace(found, notes=(*found.notes, *notes)) if hasattr(found, "notes") else found
+
+
+def _with_one_dtype_a_unit(plan: ShardingPlan, model: nn.Module) -> ShardingPlan:
+    """Takes a unit's few parameters of another dtype out of FSDP, by giving them a Layout of their own."""
+    if not plan.data_axes or not (odd := odd_dtypes(model, plan.units)):
+        return plan
+    params, layout = parameters_by_name(model), Layout(plan.mesh, plan.data_axes[-1])
+    styles = _as_patterns({name: layout for name, param in params.items() if param in odd}, params)
+    return replace(plan, styles={**styles, **plan.styles})
+
+
+def _refusal(plan: ShardingPlan, model: nn.Module) -> str | None:
+    try:
+        plan.specs(model)
+    except ShardingError as error:
+        return str(error)
+    return None
+
+
+def _named_by(plan: ShardingPlan, model: nn.Module, layers: Mapping[str, nn.Module]) -> set[str]:
+    """The layers for which the user has given a style, or a Layout of a parameter."""
+    params = parameters_by_name(model)
+    names = {name for pattern in plan.styles for name in select(pattern, layers)}
+    return names | {next(parents(name)) for pattern in plan.styles for name in select(pattern, params)}
+
+
+def _by_kind(groups: list[Group], layers: Mapping[str, nn.Module]) -> list[list[Group]]:
+    """The repeats of each group in the model's blocks."""
+    kinds: dict[tuple[object, ...], list[Group]] = {}
+    for group in groups:
+        kinds.setdefault(tuple((fold_name(n), layers[n].weight.shape) for n in group), []).append(group)
+    return list(kinds.values())
+
+
+def _as_patterns(styles: Mapping[str, Value], targets: Mapping[str, object]) -> dict[str, Value]:
+    """The shortest patterns that fit these names and no other of the targets, in the model's order."""
+    patterns: dict[str, Value] = {}
+    covered: set[str] = set()
+    fits: dict[str, Collection[str]] = {}
+    for name in targets:
+        if name not in styles or name in covered:
+            continue
+        parts = fold_name(name).split(".")
+        endings = [".".join(parts[start:]) for start in reversed(range(len(parts))) if parts[start] != "*"]
+        wildcards = [f"*.{ending}" for ending in endings if not ending.isdigit()]
+        for pattern in (*wildcards, name):
+            if pattern not in fits:
+                fits[pattern] = select(pattern, targets)
+            if all(styles.get(other) == styles[name] for other in fits[pattern]):
+                break
+        patterns[pattern] = styles[name]
+        covered.update(fits[pattern])
+    return patterns
+
+
+def _other_weights(model: nn.Module, explained: set[str]) -> list[str]:
+    """The matrices outside these layers. Norms and biases are too small to mention."""
+    params = parameters_by_name(model)
+    return [
+        name.removesuffix(".weight")
+        for name, param in params.items()
+        if param.ndim > 1 and explained.isdisjoint(parents(name))
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    folded = list(dict.fromkeys(map(fold_name, names)))
+    more = f" and {len(folded) - _MOST_NAMES} more" if len(folded) > _MOST_NAMES else ""
+    return ", ".join(map(repr, folded[:_MOST_NAMES])) + more

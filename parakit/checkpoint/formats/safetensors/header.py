@@ -39,8 +39,13 @@ TAGS = {
     "complex64": "C64",
 }
 """The tag of each dtype that torch's own safetensors reader knows."""
-DTYPES = {tag: name for name, tag in TAGS.items()} | {"F8_E8M0": "float8_e8m0fnu"}
-"""The dtype of each tag that parakit reads."""
+EXPORT_TAGS = TAGS | {"float8_e8m0fnu": "F8_E8M0", "float4_e2m1fn_x2": "F4"}
+"""The tag of each dtype that the safetensors package writes."""
+DTYPES = {tag: name for name, tag in EXPORT_TAGS.items()} | {"F6_E2M3": "uint8", "F6_E3M2": "uint8"}
+"""The dtype of each tag. torch has no 6-bit floats, so those are read as their packed bytes."""
+
+# A header counts such values one by one, and torch counts the bytes that they are packed in.
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 _ALIGNMENT = 64
 
@@ -71,14 +76,18 @@ _ENTRY = msgspec.json.Decoder(HeaderEntry)
 _METADATA = msgspec.json.Decoder(dict[str, str] | None)
 
 
-def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> dict[str, HeaderEntry]:
+def lay_out(
+    tensors: Iterable[tuple[str, str, Sequence[int]]], tags: Mapping[str, str] = TAGS
+) -> dict[str, HeaderEntry]:
     """The entries of (name, dtype, shape) triples whose data follow one another in this order."""
     entries, end = {}, 0
     for name, dtype, shape in tensors:
-        if dtype not in TAGS or name == RESERVED_NAME:
+        if dtype not in tags or name == RESERVED_NAME or (tags[dtype] in _PACKED_BITS and not shape):
             raise CheckpointError(f"A safetensors file cannot hold a {dtype} tensor named {name!r}.")
         start, end = end, end + math.prod(shape) * ITEMSIZES[dtype]
-        entries[name] = HeaderEntry(TAGS[dtype], tuple(shape), (start, end))
+        if tags[dtype] in _PACKED_BITS:
+            shape = (*shape[:-1], shape[-1] * 8 // _PACKED_BITS[tags[dtype]])
+        entries[name] = HeaderEntry(tags[dtype], tuple(shape), (start, end))
     return entries
 
 
@@ -120,7 +129,7 @@ def parse_header(data: bytes, file_size: int, path: str) -> Header:
             raise ValueError("it is nested too deeply")
         fields = _FIELDS.decode(memoryview(data)[8:])
         metadata = _METADATA.decode(fields.pop(RESERVED_NAME, b"null")) or {}
-        entries = {name: _ENTRY.decode(text) for name, text in fields.items()}
+        entries = {name: _in_bytes(_ENTRY.decode(text)) for name, text in fields.items()}
         entries = dict(sorted(entries.items(), key=lambda item: item[1].data_offsets))
         end = len(data) + _data_size(entries)
     except (ValueError, msgspec.MsgspecError) as error:
@@ -130,6 +139,17 @@ def parse_header(data: bytes, file_size: int, path: str) -> Header:
         fault = "is truncated" if file_size < end else "is too long"
         raise DamageError(f"{path} {fault}: it has {file_size:,} bytes, and its header says {end:,}.")
     return Header(entries, metadata, len(data))
+
+
+def _in_bytes(entry: HeaderEntry) -> HeaderEntry:
+    """Packed values get the shape of their bytes: a flat one, if their rows end within a byte."""
+    bits = _PACKED_BITS.get(entry.tag)
+    if bits is None or len(entry.shape) > MAX_DIMS or min(entry.shape, default=0) < 0:
+        return entry
+    shape = entry.shape if entry.shape and entry.shape[-1] * bits % 8 == 0 else (math.prod(entry.shape),)
+    if shape[-1] * bits % 8:
+        raise ValueError(f"{shape[-1]} values of {bits} bits do not fill whole bytes")
+    return HeaderEntry(entry.tag, (*shape[:-1], shape[-1] * bits // 8), entry.data_offsets)
 
 
 def _data_size(entries: dict[str, HeaderEntry]) -> int:

@@ -14,7 +14,7 @@ from parakit.checkpoint.formats.destination import Destination
 from parakit.checkpoint.formats.export import Export
 from parakit.checkpoint.formats.paths import split
 from parakit.checkpoint.formats.reader import Backend
-from parakit.checkpoint.formats.safetensors.header import encode_header, lay_out
+from parakit.checkpoint.formats.safetensors.header import EXPORT_TAGS, encode_header, lay_out
 from parakit.checkpoint.formats.safetensors.reader import TIES_KEY
 from parakit.checkpoint.stores.storage import Storage, reading, storage_for
 from parakit.checkpoint.tree.nodes import Stored
@@ -177,7 +177,7 @@ def _write_file(
     # With the widest elements first, every tensor is aligned.
     specs = {path: export.specs[stored] for path, stored in tensors.items()}
     order = sorted(specs, key=lambda path: -specs[path].itemsize)
-    entries = lay_out((path, specs[path].dtype, specs[path].shape) for path in order)
+    entries = lay_out(((path, specs[path].dtype, specs[path].shape) for path in order), EXPORT_TAGS)
     header = encode_header(entries, {"format": "pt", **metadata})
     with destination.file(name, len(header) + sum(spec.nbytes for spec in specs.values())) as writer:
         writer.write([header])

@@ -1,4 +1,5 @@
 from .checkpoint.formats.checkpoint import Checkpoint as Checkpoint
+from .checkpoint.io.staging import release_buffers as release_buffers
 from .checkpoint.loading import load as load
 from .checkpoint.manager import CheckpointManager as CheckpointManager
 from .checkpoint.opening import open_checkpoint as open_checkpoint

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import weakref
 from collections.abc import Iterable
@@ -53,11 +54,31 @@ def current_world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def compute_on(device: torch.device) -> None:
+    """Names this rank's device where the backend does not tell: ranks that share a GPU use gloo."""
+    _CACHE.entries()["device"] = device
+
+
 def default_device() -> torch.device:
-    """The current CUDA device if the default group uses NCCL, else the CPU."""
-    if dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config():
+    """Where this rank's models go: its GPU if the default group uses NCCL, else the CPU."""
+    if not dist.is_initialized():
+        return torch.device("cpu")
+    cache = _CACHE.entries()
+    if "device" not in cache:
+        on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+        cache["device"] = _claim_gpu() if on_gpu else torch.device("cpu")
+    if cache["device"].type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    return cache["device"]
+
+
+def _claim_gpu() -> torch.device:
+    """A script that has chosen no GPU is on GPU 0, and so is every other rank of its host."""
+    if torch.cuda.current_device() == 0 and not meshes.has_used_gpu(0):
+        assert dist.group.WORLD is not None
+        place = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+        torch.cuda.set_device(dist.group.WORLD.bound_device_id or place % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def check_fits(mesh: Mesh) -> None:
@@ -86,6 +107,21 @@ def group_of(ranks: Iterable[int], axes: tuple[str, ...] = ()) -> dist.ProcessGr
             raise ShardingError(f"Rank {dist.get_rank()} cannot join a group of {format_ranks(order)}.")
         cache[order, label] = meshes.new_group(order, label, default_device())
     return cache[order, label]
+
+
+def host_group(group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
+    """A group of the same ranks for CPU tensors: this one if it takes them, else one over gloo.
+
+    Over NCCL a small value would make the host wait for its GPU, could open a connection to every peer, and
+    would set off the watchdog while a slow rank is awaited. All members must make their first call together.
+    """
+    cache, group = _CACHE.entries(), group or dist.group.WORLD
+    assert group is not None
+    if "cpu:" in dist.get_backend_config(group):
+        return group
+    if ("host", group.group_name) not in cache:
+        cache["host", group.group_name] = meshes.gloo_twin(group)
+    return cache["host", group.group_name]
 
 
 def process_group(mesh: Mesh, axes: Axes) -> dist.ProcessGroup:
@@ -126,14 +162,14 @@ def gather_values(value: Value, group: dist.ProcessGroup | None = None) -> list[
     size = dist.get_world_size(group)
     if size == 1:
         return [value]
-    device = default_device()
-    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(device)
-    counts = torch.empty(size, dtype=torch.int64, device=device)
+    group = host_group(group)
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    counts = data.new_empty(size, dtype=torch.int64)
     dist.all_to_all_single(counts, torch.full_like(counts, len(data)), group=group)
     lengths = counts.tolist()
     received = data.new_empty(sum(lengths))
     dist.all_to_all_single(received, data.repeat(size), lengths, [len(data)] * size, group=group)
-    return [pickle.loads(part.numpy().tobytes()) for part in received.cpu().split(lengths)]
+    return [pickle.loads(part.numpy().tobytes()) for part in received.split(lengths)]
 
 
 def require_same(what: str, value: object, group: dist.ProcessGroup | None = None) -> None:

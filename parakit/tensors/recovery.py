@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 
 
@@ -27,3 +30,20 @@ def reset_after_fault() -> None:
     """Resets every registered object. Call it on each rank once the process groups work again."""
     for subject in list(_REGISTERED.values()):
         subject.reset_after_fault()
+
+
+_SAVING = ContextVar("saving", default=False)
+
+
+@contextmanager
+def saving() -> Iterator[None]:
+    """Marks the collectives of a save, which a cluster that refuses to train allows if the state is sound."""
+    token = _SAVING.set(True)
+    try:
+        yield
+    finally:
+        _SAVING.reset(token)
+
+
+def is_saving() -> bool:
+    return _SAVING.get()

@@ -7,14 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import ClassVar
 
 import msgspec
 import torch
 
 from parakit.checkpoint.agreement.peers import Outcome, Peers, losing_contact
 from parakit.checkpoint.io.in_flight import track
-from parakit.checkpoint.io.memory import host_buffer, region
+from parakit.checkpoint.io.staging import Snapshot
 from parakit.errors import CheckpointError
 from parakit.tensors.compat.state import default_store
 
@@ -27,33 +26,10 @@ _MOST_VALUE_BYTES = 4 << 20  # TCPStore refuses large values.
 class Background:
     """One save in the background. Its buffer is its own until it ends, and is then kept for the next."""
 
-    _spare: ClassVar[list[torch.Tensor]] = []
-
     def stage(self, files: list[list[torch.Tensor]]) -> list[memoryview]:
         """A copy of the bytes of each list of tensors."""
-        sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in files]
-        rooms = [-(-size // 64) * 64 for size in sizes]
-        devices = {tensor.device for tensors in files for tensor in tensors if tensor.is_cuda}
-        try:
-            buffer: torch.Tensor | None = self._spare.pop()
-        except IndexError:
-            buffer = None
-        if buffer is None or len(buffer) < sum(rooms) or (devices and not buffer.is_pinned()):
-            del buffer  # Two at once may not fit.
-            buffer = host_buffer(sum(rooms), pinned=bool(devices))
-        self._buffer, copies, start = buffer, [], 0
-        for tensors, size, room in zip(files, sizes, rooms, strict=True):
-            position = start
-            for tensor in tensors:
-                region(buffer, position, tensor.dtype, tensor.shape).copy_(
-                    tensor, non_blocking=tensor.is_cuda
-                )
-                position += tensor.nbytes
-            copies.append(buffer.numpy().data[start : start + size])
-            start += room
-        for device in devices:
-            torch.cuda.current_stream(device).synchronize()
-        return copies
+        self._snapshot = Snapshot(files)
+        return self._snapshot.files
 
     def start(self, save_id: str, finish: Callable[[Peers], None]) -> Future[None]:
         """Runs the rest of a save on a thread that the interpreter waits for at exit."""
@@ -67,8 +43,7 @@ class Background:
                     with losing_contact():
                         finish(peers)
                 finally:
-                    self._spare[:] = [self._buffer]
-                    del self._buffer
+                    self._snapshot.release()
             except BaseException as error:
                 # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
                 logging.getLogger("parakit").error("A background save failed: %s", error)

@@ -18,6 +18,9 @@ from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 
+# A save waits this long for its slowest writer. Gloo notices a dead rank at once.
+_PATIENCE = timedelta(hours=2)
+
 
 def check_order(groups: Sequence[Sequence[int]]) -> None:
     """Raises a ShardingError if this torch would sort the ranks of one of these groups."""
@@ -35,7 +38,18 @@ def new_group(ranks: tuple[int, ...], label: str | None, device: torch.device) -
     Torch names a group after a counter, so one rank that skips a call, or fails before it, pairs every
     later group with the wrong peers. A name taken from the ranks cannot drift.
     """
-    options: dict[str, Any] = {"timeout": _default_timeout(device), "use_local_synchronization": True}
+    return _named_group(ranks, label, group_desc=label, timeout=_default_timeout(device))
+
+
+def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A gloo group with the ranks of another, made by its members alone. It waits at least as long."""
+    ranks = tuple(dist.get_process_group_ranks(group))
+    timeout = max(_default_timeout(torch.device("cuda")) or timedelta(), _PATIENCE)
+    label = f"host {group.group_name}"
+    return _named_group(ranks, label, group_desc=group.group_desc, timeout=timeout, backend="gloo")
+
+
+def _named_group(ranks: tuple[int, ...], label: str | None, **options: Any) -> dist.ProcessGroup:
     if list(ranks) != sorted(ranks):
         check_order([ranks])
         options["sort_ranks"] = False
@@ -46,7 +60,7 @@ def new_group(ranks: tuple[int, ...], label: str | None, device: torch.device) -
         if bound_device is not None:  # NCCL would split the world's communicator, which takes every rank.
             world.bound_device_id = None
         with patch.object(distributed_c10d, "_process_group_name", lambda *_, **__: name):
-            return dist.new_group(list(ranks), group_desc=label, **options)
+            return dist.new_group(list(ranks), use_local_synchronization=True, **options)
     finally:
         if bound_device is not None:
             world.bound_device_id = bound_device
@@ -57,6 +71,11 @@ def _default_timeout(device: torch.device) -> timedelta | None:
         return distributed_c10d._get_default_group()._get_backend(device).options._timeout
     except (RuntimeError, AttributeError):  # A backend written in Python keeps its own time.
         return None
+
+
+def has_used_gpu(index: int) -> bool:
+    """Whether this process has chosen a GPU or put anything on it."""
+    return torch._C._cuda_hasPrimaryContext(index)
 
 
 def assemble_mesh(mesh: Mesh, groups: Sequence[dist.ProcessGroup], device_type: str) -> DeviceMesh:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
@@ -35,6 +38,21 @@ def is_readable(tensor: torch.Tensor) -> bool:
     """Whether this is a dense tensor with memory behind it. FSDP frees that of its gathered parameters."""
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
     return plain and torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has elements but no memory, like FSDP's gathered parameters between their uses."""
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    return plain and not tensor.is_meta and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def end_broken_checkpoints(frames: Iterable[FrameType]) -> None:
+    """Older versions of torch leave a failed `checkpoint`'s hooks active for as long as its frame lives."""
+    for frame in frames:
+        if frame.f_globals is vars(torch.utils.checkpoint):
+            for value in frame.f_locals.values():
+                if inspect.isgenerator(value) and value.gi_code.co_filename == frame.f_code.co_filename:
+                    value.close()
 
 
 def after_backward(callback: Callable[[], Any]) -> None:

@@ -5,6 +5,7 @@ import { createCosts } from "./costs.js";
 import { button, fill, html, keys, svg } from "./dom.js";
 import { formatNumber, rankColour, usePalette } from "./format.js";
 import { problemList } from "./problems.js";
+import { createStatus, ifSlow, waitingLine } from "./status.js";
 import { createTensorView } from "./tensor_view.js";
 import { createTree } from "./tree.js";
 import { createWhatIf } from "./what_if.js";
@@ -27,13 +28,15 @@ export function createApp(host) {
   });
   const pane = html("div", { class: "pk-pane", role: "tabpanel" });
   const tree = createTree(openTensor);
-  const whatIf = createWhatIf(host.edit);
+  const status = createStatus();
+  const whatIf = createWhatIf(host.edit && status.awaiting(host.edit));
   const tensorView = createTensorView((part) => choose({ ...selection, ...part }));
   const costs = createCosts(openTensor);
   const main = html(
     "div",
     { class: "pk-main" },
     html("div", { class: "pk-bar" }, tabs, whatIf.element),
+    status.element,
     whatIf.message,
     pane,
   );
@@ -100,13 +103,16 @@ export function createApp(host) {
   async function drawPane() {
     if (!width) return;
     const mine = ++turn;
-    const { ask, overview, tensors } = plan;
+    const { overview, tensors } = plan;
+    const ask = status.awaiting(plan.ask);
     const put = (content) => content.parentNode === pane || fill(pane, content);
     pane.setAttribute("aria-busy", "true");
     try {
       const tensor = tensors.get(selection.tensor);
       const question = { Tensor: ["scene", tensor.scene], Cost: ["costs"], Code: ["code"] }[tab];
-      const answer = question && (await ask(...question));
+      // What the pane shows is no longer what was asked for, so it may not stay.
+      const giveWay = () => mine === turn && put(waitingLine());
+      const answer = question && (await ifSlow(plan.ask(...question), giveWay));
       if (mine !== turn) return;
       if (tab === "Problems") put(problemList(overview.problems, tensors, openTensor));
       else if (tab === "Code") put(codeView(answer));
@@ -135,7 +141,7 @@ export function createApp(host) {
 
   async function open(ask, chosen, edited) {
     const mine = (opening = { selection: chosen });
-    const overview = await ask("overview").catch((error) => error);
+    const overview = await status.awaiting(ask)("overview").catch((error) => error);
     if (opening !== mine) return;
     if (overview instanceof Error) return fill(pane, noticeOf(overview));
     usePalette(overview.palette);
@@ -168,7 +174,7 @@ export function createApp(host) {
     }
   }
 
-  return { element, open, follow, close: () => resizes.disconnect() };
+  return { element, open, follow, loseKernel: status.loseKernel, close: () => resizes.disconnect() };
 }
 
 /** JupyterLab would take "d d" on anything in focus for "delete this cell". Chords such as Ctrl+S get through. */

@@ -2,6 +2,8 @@
 
 import { uniqueId } from "./dom.js";
 
+const NO_KERNEL = "This needs the kernel, which has gone. Run the cell again.";
+
 async function unpack(packed) {
   const bytes = Uint8Array.from(atob(packed), (char) => char.charCodeAt(0));
   const reader = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
@@ -33,12 +35,13 @@ export function answersOf(packed, request) {
   };
 }
 
-/** Sends questions to the kernel, and joins the parts of each answer. */
-export function kernelChannel(model) {
-  // Every view of a widget hears every reply, so each numbers its requests in its own way.
-  const view = uniqueId();
+/** Sends questions to the kernel, and joins the parts of each answer. `onGone` hears when none can come. */
+export function kernelChannel(model, modelId, onGone) {
+  // Every page that shows a widget hears every reply, so each numbers its requests in its own way.
+  const page = uniqueId();
   const waiting = new Map();
   let sent = 0;
+  let gone = false;
 
   function receive({ id, part, last, error }) {
     const request = waiting.get(id);
@@ -49,14 +52,43 @@ export function kernelChannel(model) {
     if (error !== undefined || last) waiting.delete(id);
   }
 
-  model.on("msg:custom", receive);
-  return {
-    request: (question, revision) =>
-      new Promise((resolve, reject) => {
-        const id = `${view} ${sent++}`;
-        waiting.set(id, { resolve, reject, parts: [] });
+  function lose() {
+    for (const id of [...waiting.keys()]) receive({ id, error: NO_KERNEL });
+    if (gone) return;
+    gone = true;
+    onGone();
+  }
+
+  function request(question, revision) {
+    return new Promise((resolve, reject) => {
+      const id = `${page} ${sent++}`;
+      waiting.set(id, { resolve, reject, parts: [] });
+      if (gone) return lose();
+      try {
         model.send({ id, question, revision });
-      }),
-    close: () => model.off("msg:custom", receive),
-  };
+      } catch {
+        lose();
+      }
+    });
+  }
+
+  model.on("msg:custom", receive);
+  // A widget that was restored from a file never had a kernel. In JupyterLab, the kernel says when it ends.
+  const { widget_manager: manager } = model;
+  const kernel = manager?.kernel;
+  const onStatus = (_, status) => ["restarting", "autorestarting", "dead"].includes(status) && lose();
+  manager?.get_model?.(modelId).then(
+    (widget) => widget.comm_live === false && lose(),
+    () => {},
+  );
+  kernel?.statusChanged?.connect(onStatus);
+  kernel?.disposed?.connect(lose);
+
+  function close() {
+    model.off("msg:custom", receive);
+    kernel?.statusChanged?.disconnect(onStatus);
+    kernel?.disposed?.disconnect(lose);
+  }
+
+  return { request, close, isGone: () => gone };
 }

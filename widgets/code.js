@@ -1,4 +1,4 @@
-// The code tab: the target as Python, to copy.
+// The code tab: what is on show, as Python, to copy.
 
 import { button, html } from "./dom.js";
 
@@ -27,7 +27,7 @@ export function codeView(code) {
   const heading = html(
     "div",
     { class: "pk-heading" },
-    html("strong", null, "The same target, in Python"),
+    html("strong", null, "The same, in Python"),
     html("span", { class: "pk-spacer" }),
     copy,
   );

@@ -35,6 +35,7 @@ function hintFor(scene, kind, { pieces, rows, side, boxes }) {
     isLoad && pieces ? [rows.length, scene.pieceCount, "piece"] : [boxes.length, side.count, side.role];
   if (listed < all)
     return `Listing the ${formatNumber(listed)} in view, of ${formatCount(all, noun)}. Hover or click a box or a rank.`;
+  if (kind === "load" && !scene.isRead) return "Nothing is read for this tensor.";
   if (isLoad) return "Hover or click a shard to see what it reads, or a chunk to see who reads it.";
   return all ? "Hover or click a box or a rank." : "This tensor has no elements.";
 }
@@ -53,6 +54,9 @@ export function summaryOf(scene, kind, focus, listing) {
     boxes.length > 1
       ? formatCount(boxes.length, side.role)
       : html("code", null, formatBox(across(side.offsets, boxes[0]), across(side.sizes, boxes[0])));
+  const unread = kind === "load" && !scene.isRead;
+  if (unread && side.role === "shard") return [who, "holds ", what, ", but nothing is read into it."];
+  if (unread) return [who, "saved ", what, ", but nothing is read from it."];
   const copies = holdersOf(side, boxes[0]).length - 1;
   const parts = [formatBytes(total(boxes, (box) => bytesOfBox(side, box)))];
   if (kind === "load" && pieces) {

@@ -17,7 +17,7 @@ export function createWhatIf(edit) {
     ["all", "for all tensors"],
   ];
   const scope = select("Where the layout applies", scopes, "layers", () => {});
-  const reset = button("Reset", () => send("reset"), { hidden: true });
+  const reset = button("Reset", () => send(null, "reset"), { hidden: true });
   const form = (...fields) => html("form", { class: "pk-what-if", hidden: !edit, onsubmit: submit }, fields);
   const apply = (name) => button("Apply", null, { type: "submit", "aria-label": `Apply ${name}` });
   const element = form(html("label", null, "What if the mesh is", mesh), apply("mesh"), reset);
@@ -27,27 +27,27 @@ export function createWhatIf(edit) {
   function submit(event) {
     event.preventDefault();
     const newMesh = mesh.value !== mesh.defaultValue ? mesh.value : null;
-    const newLayout =
-      event.currentTarget === layoutField || layout.value !== layout.defaultValue ? layout.value : null;
+    const entered = event.currentTarget === layoutField ? "layout" : "mesh";
+    const newLayout = entered === "layout" || layout.value !== layout.defaultValue ? layout.value : null;
     if (newMesh === null && newLayout === null) complain("");
-    else send("edit", newMesh, tensorName, newLayout, scope.value);
+    else send(entered === "layout" ? layout : mesh, "edit", entered, newMesh, tensorName, newLayout, scope.value);
   }
 
-  async function send(...question) {
+  async function send(field, ...question) {
     element.setAttribute("aria-busy", "true");
     complain(
       await edit(...question).then(
         () => "",
         (error) => error.message,
       ),
+      field,
     );
     element.setAttribute("aria-busy", "false");
   }
 
-  function complain(text) {
+  function complain(text, culprit) {
     fill(message, text).hidden = !text;
-    for (const field of [mesh, layout])
-      field.setAttribute("aria-invalid", `${Boolean(text) && field.value !== field.defaultValue}`);
+    for (const field of [mesh, layout]) field.setAttribute("aria-invalid", `${Boolean(text) && field === culprit}`);
   }
 
   function showPlan(targetMesh, edited) {

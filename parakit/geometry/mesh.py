@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 Ints = NDArray[np.int64]
 Axes = str | Sequence[str] | None
 
+# Plans keep a few numbers for each rank, which at this size come to gigabytes.
+MOST_RANKS = 1 << 24
+
 
 class Mesh:
     """Ranks on named axes, filled in row-major order. It needs no process and no device.
@@ -86,7 +89,7 @@ class Mesh:
     @cached_property
     def ranks(self) -> tuple[int, ...]:
         """The ranks, in row-major order."""
-        return self._order or tuple(range(self.size))
+        return self._order or tuple(range(self.world_size))
 
     @property
     def in_default_order(self) -> bool:
@@ -95,13 +98,20 @@ class Mesh:
 
     @cached_property
     def world_size(self) -> int:
-        """The size of the smallest world that contains this mesh."""
-        return max(self._order) + 1 if self._order else self.size
+        """The size of the smallest world that contains this mesh. Plans take up to 16,777,216 ranks."""
+        size = max(self._order) + 1 if self._order else self.size
+        if size > MOST_RANKS:
+            raise ShardingError(
+                f"Cannot plan for {self}: it takes a world of {size:,} ranks, and the limit is "
+                f"{MOST_RANKS:,}. Use a smaller mesh."
+            )
+        return size
 
     @cached_property
     def grid(self) -> Ints:
         """The ranks as a read-only array with one dim for each axis."""
-        grid = np.array(self.ranks, dtype=np.int64).reshape(self.shape)
+        ranks = np.arange(self.world_size) if self._order is None else self._order
+        grid = np.asarray(ranks, dtype=np.int64).reshape(self.shape)
         grid.flags.writeable = False
         return grid
 
@@ -142,8 +152,9 @@ class Mesh:
         """One row a rank, with its place along each axis."""
         import pandas as pd
 
+        ranks = pd.Index(self.ranks, name="rank")
         places = np.indices(self.shape).reshape(len(self.shape), -1).T
-        return pd.DataFrame(places, pd.Index(self.ranks, name="rank"), self.axis_names).sort_index()
+        return pd.DataFrame(places, ranks, self.axis_names).sort_index()
 
     @cached_property
     def _positions(self) -> dict[int, int]:

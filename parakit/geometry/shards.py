@@ -72,7 +72,7 @@ def _shards(layout: Layout, shape: tuple[int, ...]) -> Shards:
         ranks = np.array([rank for _, rank in pairs], dtype=np.int64)
         return Shards(BoxArray.of(list(index), len(shape)), indices, ranks)
 
-    mesh = layout.mesh
+    mesh, grid = layout.mesh, layout.mesh.grid
     splitting = [axis for axes in layout.dims for axis in axes]
     counts = [mesh.axis_size(axis) for axis in splitting]
     count = math.prod(counts)
@@ -82,6 +82,6 @@ def _shards(layout: Layout, shape: tuple[int, ...]) -> Shards:
         offsets[:, dim], sizes[:, dim] = span
     order = [mesh.axis_names.index(axis) for axis in (*splitting, *layout.replicated_axes)]
     filled = (sizes > 0).all(axis=1)
-    holders = np.sort(mesh.grid.transpose(order).reshape(count, -1)[filled], axis=1)
+    holders = np.sort(grid.transpose(order).reshape(count, -1)[filled], axis=1)
     indices = np.repeat(np.arange(len(holders)), holders.shape[1])
     return Shards(BoxArray(offsets[filled], sizes[filled]), indices, holders.ravel())

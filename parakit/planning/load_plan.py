@@ -47,7 +47,8 @@ class LoadPlan:
 
     `target` has the wanted specs by name, `stored_names` the name in `source` of each one that is read,
     and `problems` whatever does not fit, each with a `kind`, a `name` and a `detail`. Tensors with a problem
-    have no reads. `world_size` is the number of ranks that load.
+    have no reads. `world_size` is the number of ranks that load, and `options` has the keywords with which
+    `plan_load(source, target)` gives this plan again.
 
     >>> saved = {"w": pk.TensorSpec((120,), "float32", pk.Layout(pk.Mesh(dp=4), "dp"))}
     >>> pk.plan_load(saved, pk.Layout(pk.Mesh(dp=3), "dp"))
@@ -55,8 +56,14 @@ class LoadPlan:
     """
 
     def __init__(
-        self, source: Source, target: ModelSpecs, stored_names: dict[str, str], problems: list[Problem]
+        self,
+        source: Source,
+        target: ModelSpecs,
+        stored_names: dict[str, str],
+        problems: list[Problem],
+        options: Mapping[str, object] | None = None,
     ) -> None:
+        self.options = dict(options or {})
         self.source, self.target, self.stored_names, self.problems = source, target, stored_names, problems
         self.world_size = target.world_size
         self._transfers: dict[str, Transfer] = {}
@@ -255,4 +262,6 @@ def plan_load(
     if not isinstance(source, Source):
         source = plan_save(source)
     specs, model_keys = resolve_target(source, target)
-    return LoadPlan(source, specs, *match(source, specs, model_keys if keys is None else keys, cast))
+    keys = model_keys if keys is None else list(keys)
+    options = ({"cast": True} if cast else {}) | ({} if keys is None else {"keys": keys})
+    return LoadPlan(source, specs, *match(source, specs, keys, cast), options)

@@ -32,7 +32,7 @@ class SavePlan(Source):
     """Who writes each part of each tensor. `plan_save` makes one.
 
     `tensors` has the specs by name, `ties` the name that each further name of a shared tensor is stored
-    under, and `world_size` the number of ranks.
+    under, `whole` the names that come from their lowest rank, and `world_size` the number of ranks.
 
     >>> plan = pk.plan_save({"w": pk.TensorSpec((8, 4), "float32", pk.Layout(pk.Mesh(dp=2)))})
     >>> plan
@@ -41,7 +41,10 @@ class SavePlan(Source):
 
     tensors: ModelSpecs
 
-    def __init__(self, tensors: ModelSpecs, divisions: Mapping[str, Division]) -> None:
+    def __init__(
+        self, tensors: ModelSpecs, divisions: Mapping[str, Division], whole: Collection[str] = ()
+    ) -> None:
+        self.whole = frozenset(whole)
         self.tensors = tensors
         self.ties = tensors.ties
         self.divisions = divisions
@@ -139,4 +142,5 @@ def plan_save(specs: Mapping[str, object], *, whole: Collection[str] = ()) -> Sa
             raise CheckpointError(
                 f"Cannot save {name!r}: {fault}. Give every element to one box; replicas need equal boxes."
             )
-    return SavePlan(tensors, divide(stored, tensors.buffers.union(whole), tensors.world_size))
+    whole = tensors.buffers.union(whole)
+    return SavePlan(tensors, divide(stored, whole, tensors.world_size), whole)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import anywidget
 import traitlets
-from IPython import get_ipython
 
 from parakit.errors import ParakitError, ShardingError
 from parakit.geometry.layout import Layout
@@ -21,6 +22,7 @@ from parakit.views.widget import front_end
 from parakit.views.widget.answers import Answers, pack
 from parakit.views.widget.entries import read_layout, read_mesh
 from parakit.views.widget.selection import complete
+from parakit.views.widget.stills import Bundle, Stills
 from parakit.views.widget.what_if import WhatIf
 
 if TYPE_CHECKING:
@@ -30,11 +32,9 @@ if TYPE_CHECKING:
 
 Scope = Literal["tensor", "layers", "all"]
 
-_PART = 900_000  # characters of one message: two of them, and the front end's code, stay under 2 MB
+_PART = 900_000  # characters of one message, which must stay under 2 MB
 _MOST_PIECES_SENT, _MOST_PIECES_IN_A_PAGE = 40_000, 1_000_000
 _QUESTIONS = ("overview", "scene", "pieces", "costs", "traffic", "code")
-_STILL = "A still of the explorer. Run the cell to browse every tensor and to try other meshes."
-_STILL_ON_A_RANK = 'A still, since a rank has no browser. In a plain cell: pk.explore(cluster.specs("model"))'
 
 
 class Explorer(anywidget.AnyWidget):
@@ -67,7 +67,7 @@ class Explorer(anywidget.AnyWidget):
 
     plan = traitlets.Any()
     selection = traitlets.Any().tag(sync=True)
-    # The answers that the first paint needs, so that it does not wait for a kernel that is busy.
+    _id = traitlets.Unicode().tag(sync=True)
     _opening = traitlets.Dict().tag(sync=True)
 
     def __init__(self, subject: Any, *, tensor: str | None = None, rank: int | None = None) -> None:
@@ -75,13 +75,18 @@ class Explorer(anywidget.AnyWidget):
         self._what_if = WhatIf(resolve(subject))
         self._study(self._what_if.original)
         selection = complete(self._survey, {"tensor": tensor, "rank": rank})
-        super().__init__(plan=self._what_if.original, selection=selection, _opening=self._open(selection))
+        own_id, opening = secrets.token_hex(16), self._open(selection)
+        super().__init__(
+            model_id=own_id, _id=own_id, plan=self._subject, selection=selection, _opening=opening
+        )
+        self._stills = Stills(own_id, lambda: (self._revision, *self.selection.values()), self._draw_still)
         self.observe(self._redraw, "plan")
+        self.observe(self._follow_selection, "selection")
         self.on_msg(self._reply)
 
     @property
     def code(self) -> str:
-        """Python that builds the target on show, as `target`."""
+        """Python that builds what is on show: its `target`, and for a plan also `plan`."""
         return self._answers.code()
 
     def set_mesh(self, mesh: Mesh | str) -> None:
@@ -155,13 +160,19 @@ class Explorer(anywidget.AnyWidget):
         with self.hold_sync():
             self._opening = self._open(selection)
             self.selection = selection
+        self._stills.refresh()
+
+    def _follow_selection(self, _change: Any) -> None:
+        # The page asks for a picture once its clicks pause, and `_redraw` draws one after sending the plan.
+        if "selection" not in self._property_lock and not self._holding_sync:
+            self._stills.refresh()
 
     def _open(self, selection: dict[str, Any]) -> dict[str, Any]:
         self._revision += 1
-        number = self._answers.scene_numbers[selection["tensor"]]
-        answers = {"overview": self._answers.overview(), f"scene {number}": self._answers.scene(number)}
-        packed = {question: pack(answer) for question, answer in answers.items()}
-        small = {question: answer for question, answer in packed.items() if len(answer) <= _PART}
+        small, room = {}, _PART
+        for question, answer in self._answers.at_first(selection["tensor"]).items():
+            if len(packed := pack(answer)) <= room:
+                small[question], room = packed, room - len(packed)
         return {"revision": self._revision, "edited": self._what_if.is_edited, "answers": small}
 
     def _with_mesh(self, what_if: WhatIf, mesh: Mesh | str) -> WhatIf:
@@ -188,18 +199,31 @@ class Explorer(anywidget.AnyWidget):
         self._what_if = what_if
         self.plan = subject
 
-    def _edit(self, mesh: str | None, tensor: str, layout: str | None, scope: str) -> None:
-        """Both fields at once, since a new layout may name an axis of a new mesh."""
-        what_if = self._what_if if mesh is None else self._with_mesh(self._what_if, mesh)
-        self._apply(what_if if layout is None else self._with_layout(what_if, tensor, layout, scope))
+    def _edit(self, entered: str, mesh: str | None, tensor: str, layout: str | None, scope: str) -> None:
+        """Both fields at once, since a new layout may name an axis of a new mesh.
+
+        Only the field that was `entered` can fail: a mistake that was left in the other is dropped.
+        """
+        what_if = self._what_if
+        with suppress(*[ShardingError] * (entered != "mesh")):
+            what_if = what_if if mesh is None else self._with_mesh(what_if, mesh)
+        with suppress(*[ShardingError] * (entered != "layout")):
+            if layout is not None:
+                return self._apply(self._with_layout(what_if, tensor, layout, scope))
+        return self._apply(what_if)
+
+    def _still(self) -> Bundle:
+        self._stills.refresh()
+        return self._stills.picture()
 
     def _reply(self, _widget: Any, request: Any, _buffers: Any) -> None:
         question, *arguments = request["question"]
         handlers = {name: getattr(self._answers, name) for name in _QUESTIONS}
+        actions = {"edit": self._edit, "reset": self.reset, "still": self._still}
         try:
             if question in handlers and request["revision"] != self._revision:
                 raise ShardingError("The plan has changed meanwhile.")
-            packed = pack({**handlers, "edit": self._edit, "reset": self.reset}[question](*arguments))
+            packed = pack({**handlers, **actions}[question](*arguments))
         except Exception as error:
             self.send({"id": request["id"], "error": str(error)[:2000]})
             if not isinstance(error, ParakitError):
@@ -209,19 +233,18 @@ class Explorer(anywidget.AnyWidget):
                 last = start + _PART >= len(packed)
                 self.send({"id": request["id"], "part": packed[start : start + _PART], "last": last})
 
-    def _repr_mimebundle_(self, **_options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The widget, with a picture and text for wherever no kernel is attached."""
+    def _draw_still(self, caption: str) -> Bundle:
         from parakit.views.figures.pages import Focus, survey_page
         from parakit.views.figures.picture import bundle
 
-        live = hasattr(get_ipython(), "kernel")
         focus = Focus(rank=self.selection["rank"], role=self.selection["side"])
-        still = _STILL if live else _STILL_ON_A_RANK
-        data, metadata = bundle(survey_page(self._survey, self.selection["tensor"], focus, still=still))
-        if live:
-            view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
-            data["application/vnd.jupyter.widget-view+json"] = view
-        return data, metadata
+        return bundle(survey_page(self._survey, self.selection["tensor"], focus, still=caption))
+
+    def _ipython_display_(self) -> None:
+        self._stills.display()
+
+    def _repr_mimebundle_(self, **_options: Any) -> Bundle:
+        return self._stills.bundle()
 
     def __repr__(self) -> str:
         return text.printable(f"<Explorer: {text.headline(self._survey)}>")

@@ -61,12 +61,16 @@ class Lab:
         self.folder, self.origin, self._token = folder, origin, token
 
     def open(self, page, cells):
-        """Opens a new notebook of these cells, and waits until its kernel is ready."""
+        """Opens a new notebook of these cells, waits until its kernel is ready, and returns its file."""
         name = f"{secrets.token_hex(4)}.ipynb"
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / name)
-        page.goto(f"{self.origin}/doc/tree/{name}?token={self._token}")
+        self.reopen(page, self.folder / name)
+        return self.folder / name
+
+    def reopen(self, page, file):
+        page.goto(f"{self.origin}/doc/tree/{file.name}?token={self._token}&reset")
         idle = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         page.wait_for_function(idle)
 

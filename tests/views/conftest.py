@@ -1,11 +1,17 @@
 import pytest
 
-from tests.views.browser import WatchedPage, chromium
+from tests.views.browser import WatchedPage, chromium, jupyter_lab
 
 
 @pytest.fixture(scope="package")
 def browser():
     with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def lab(tmp_path_factory):
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as running:
         yield running
 
 

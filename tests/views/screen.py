@@ -33,6 +33,11 @@ def point_at(root, panel, down, across=0.5, *, click=True):
     (mouse.click if click else mouse.move)(box["x"] + across * box["width"], box["y"] + down * box["height"])
 
 
+def enter(root, field, text):
+    root.get_by_label(field, exact=True).fill(text)
+    root.page.keyboard.press("Enter")
+
+
 def open_tab(root, name):
     root.get_by_role("tab", name=name).click()
     root.locator(".pk-pane[aria-busy=false]").wait_for()

@@ -4,9 +4,9 @@ import pytest
 from playwright.sync_api import expect
 
 import parakit as pk
-from tests.views.browser import PATIENCE, WatchedPage, jupyter_lab, run_command, run_in_kernel
+from tests.views.browser import PATIENCE, WatchedPage, run_command, run_in_kernel
 from tests.views.examples import HOSTILE_NAMES, LLAMA3_8B, SMOLLM2, resharding
-from tests.views.screen import expected_rows, open_tab, point_at, rows_of
+from tests.views.screen import enter, expected_rows, open_tab, point_at, rows_of
 
 pytestmark = pytest.mark.slow
 
@@ -32,14 +32,13 @@ def smollm2(target):
 
 
 @pytest.fixture(scope="module")
-def notebook(browser, tmp_path_factory):
-    with jupyter_lab(tmp_path_factory.mktemp("lab")) as lab:
-        watched = WatchedPage(browser, lab.origin)
-        lab.open(watched.page, CELLS)
-        run_command(watched.page, "notebook:run-all-cells")
-        watched.page.wait_for_selector(".pk-pane[aria-busy=false]")
-        yield watched
-        watched.page.close()
+def notebook(browser, lab):
+    watched = WatchedPage(browser, lab.origin)
+    lab.open(watched.page, CELLS)
+    run_command(watched.page, "notebook:run-all-cells")
+    watched.page.wait_for_selector(".pk-pane[aria-busy=false]")
+    yield watched
+    watched.page.close()
 
 
 @pytest.fixture
@@ -63,11 +62,6 @@ def wait_for_kernel(page, expression, expected):
             break
         page.wait_for_timeout(200)
     assert found == expected
-
-
-def enter(root, field, text):
-    root.get_by_label(field, exact=True).fill(text)
-    root.page.keyboard.press("Enter")
 
 
 def test_a_clicked_shard_shows_the_reads_of_the_plan_and_reaches_python(root):
@@ -111,6 +105,43 @@ def test_a_bad_entry_gets_an_inline_message_and_changes_nothing(root):
     assert run_in_kernel(root.page, "print(explorer.plan is plan, heard)") == "True []\n"
 
 
+@pytest.mark.parametrize(
+    ("left", "mistake", "entered", "text", "layout"),
+    [
+        ("Target layout", "nonsense(", "Target mesh", "dp=2 x tp=2", "Layout(Mesh(dp=2, tp=2), 'dp')"),
+        ("Target mesh", "dp=0", "Target layout", "None, dp", "Layout(Mesh(dp=3), None, 'dp')"),
+    ],
+)
+def test_a_mistake_left_in_one_field_does_not_block_the_other(root, left, mistake, entered, text, layout):
+    enter(root, left, mistake)
+    expect(root.get_by_role("alert")).to_be_visible()
+    enter(root, entered, text)
+    expect(root.get_by_role("alert")).to_be_hidden()
+    expect(root.get_by_label(left, exact=True)).not_to_have_value(mistake)
+    wait_for_kernel(root.page, f"explorer.plan.target[{DOWN!r}].layout", layout)
+
+
+def test_a_layout_may_name_an_axis_of_a_mesh_that_was_typed_and_not_yet_entered(root):
+    root.get_by_label("Target mesh").fill("dp=2, ep=2")
+    enter(root, "Target layout", "ep, dp")
+    wait_for_kernel(
+        root.page, f"explorer.plan.target[{DOWN!r}].layout", "Layout(Mesh(dp=2, ep=2), 'ep', 'dp')"
+    )
+
+
+def test_it_also_works_inside_another_widget(root):
+    shell = "jupyterapp.shell.currentWidget"
+    source = "import ipywidgets; ipywidgets.VBox([explorer])"
+    root.page.evaluate(f"{shell}.content.activeCellIndex = {len(CELLS) - 1}")
+    run_command(root.page, "notebook:insert-cell-below")
+    root.page.evaluate(f"(source) => {shell}.content.activeCell.model.sharedModel.setSource(source)", source)
+    run_command(root.page, "notebook:run-cell")
+    boxed = root.page.locator(".widget-vbox .pk-explorer")
+    enter(boxed, "Target mesh", "dp=7")
+    expect(root.locator(".pk-meshes")).to_have_text(["dp=2 × tp=2→dp=7"] * 2)
+    run_command(root.page, "notebook:delete-cell")
+
+
 def test_a_selection_from_python_is_drawn(root):
     name = "model.layers.7.mlp.up_proj.weight"
     run_in_kernel(root.page, f"explorer.selection = dict(tensor={name!r}, side='chunk', rank=2)")
@@ -133,7 +164,7 @@ def test_the_notebook_keeps_one_picture_for_each_view_and_needs_no_torch_or_pypl
     assert loaded == "set()\n"
     cells = root.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
     outputs = [[output["data"] for output in cell["outputs"]] for cell in cells[: len(CELLS)]]
-    assert set(outputs[0][0]) == {"application/vnd.jupyter.widget-view+json", "image/png", "text/plain"}
+    assert set(outputs[0][0]) == {"image/png", "text/plain"}
     assert all("image/png" in data for cell in outputs for data in cell)
     titles = [[data["text/plain"].split(":")[0] for data in cell] for cell in outputs[1:]]
     assert titles == [["Mesh dp=2"], ["Mesh dp=3", "Mesh dp=4"], ["Mesh dp=3"]]

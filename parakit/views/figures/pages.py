@@ -62,7 +62,9 @@ def survey_page(survey: Survey, name: str, focus: Focus, *, still: str | None = 
     if survey.problems:
         y = _draw_problems(sheet, y, survey)
     share = 0.62 if survey.kind == "model" and still is None else 1
-    sheet.heading(MARGIN, y + 6, name, text.tensor_facts(scene), room * share)
+    unread = isinstance(survey, LoadSurvey) and scene.transfer is None
+    facts = text.tensor_facts(scene) + "; nothing is read" * unread
+    sheet.heading(MARGIN, y + 6, name, facts, room * share)
     area = Area(MARGIN, y + 22, room, _PANEL_HEIGHT)
     overlaps = isinstance(survey, LoadSurvey) and scene.transfer is not None and scene.spec.numel > 0
     has_costs = still is None and any(series.any() for series in survey.bytes_by_rank.values())
@@ -88,7 +90,7 @@ def survey_page(survey: Survey, name: str, focus: Focus, *, still: str | None = 
     if still is not None:
         bottom += 16
         sheet.text(MARGIN, bottom - 2, still, size=7, colour=MUTED)
-    lines = [*text.survey_lines(survey), f"{name}: {text.tensor_facts(scene)}"]
+    lines = [*text.survey_lines(survey), f"{name}: {facts}"]
     return sheet.finish(bottom, text.join([*lines, *text.scene_lines(scene, with_pieces=overlaps)]))
 
 

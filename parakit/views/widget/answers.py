@@ -13,7 +13,6 @@ import numpy as np
 
 from parakit.geometry.box_array import BoxArray
 from parakit.geometry.mesh import Mesh
-from parakit.geometry.spec import ModelSpecs
 from parakit.planning.save_plan import SavePlan
 from parakit.planning.transfer import Transfer
 from parakit.views import palette, text
@@ -21,9 +20,10 @@ from parakit.views.folding import Fold
 from parakit.views.mesh_grid import mesh_grid
 from parakit.views.scene import Scene, Side, name_layout, name_mesh, name_shape
 from parakit.views.survey import LoadSurvey, Survey, main_mesh
-from parakit.views.widget.code import target_code
+from parakit.views.widget.code import code_of
 
 _TRAFFIC_BINS, _WORST = 32, 12
+_FEW_RANKS, _FEW_SCENES = 64, 24
 
 
 def pack(answer: Any) -> str:
@@ -67,6 +67,7 @@ class Answers:
             "sides": [_side(scene, side) for side in scene.sides],
             "files": list(files),
             "fileOf": np.array(file_of, dtype=np.int64),
+            "isRead": scene.transfer is not None,
             "pieceCount": count,
             "pieces": _pieces(scene.transfer, np.arange(count)) if scene.transfer and everything else None,
         }
@@ -98,10 +99,19 @@ class Answers:
         return {"bytes": matrix.tolist(), "bins": [(ranks.start, ranks.stop, ranks.step) for ranks in bins]}
 
     def code(self) -> str:
-        survey = self._survey
+        return code_of(self._survey)
+
+    def at_first(self, tensor: str) -> dict[str, Any]:
+        """The answers that go with the widget, by question. They need no kernel, which may be busy."""
+        survey, numbers = self._survey, [self.scene_numbers[tensor]]
+        answers: dict[str, Any] = {"overview": self.overview()}
+        ranks = max(spec.layout.mesh.world_size for spec in survey.specs.values())
         if isinstance(survey, LoadSurvey):
-            return target_code(survey.plan.target, survey.source)
-        return target_code(ModelSpecs(survey.specs, ties=survey.ties), None)
+            ranks = max(ranks, survey.plan.source_world_size)
+        if ranks <= _FEW_RANKS:
+            answers |= {"costs": self.costs(), "code": self.code()}
+            numbers += [self.scene_numbers[folded.names[0]] for folded in survey.folds]
+        return answers | {f"scene {n}": self.scene(n) for n in list(dict.fromkeys(numbers))[:_FEW_SCENES]}
 
     @cached_property
     def scene_numbers(self) -> dict[str, int]:

@@ -16,11 +16,14 @@ _AXIS = re.compile(r"([^\W\d]\w*)=(-?[0-9]+)")
 def read_mesh(text: str) -> Mesh:
     """A mesh from its axes, or from a number of data-parallel ranks.
 
-    >>> read_mesh("dp=4, tp=2"), read_mesh("dp=4 × tp=2").size, read_mesh("3")
+    >>> read_mesh("dp=4, tp=2"), read_mesh("dp=4 x tp=2").size, read_mesh("3")
     (Mesh(dp=4, tp=2), 8, Mesh(dp=3))
     """
     inner = re.sub(r"^(?:pk\.)?Mesh\((.*)\)$", r"\1", _checked(text))
-    words = re.split(r"[\s,×*]+", re.sub(r"\s*=\s*", "=", inner).strip(" ,"))
+    plain = re.sub(r"\s*[=:]\s*", "=", re.sub(r"['\"{}()]", "", inner))
+    # An x after a size is a times sign, unless it starts the name of an axis.
+    plain = re.sub(r"(=[0-9]+)(?:\s+[xX]\s+|[xX](?!=))", r"\1 ", plain)
+    words = re.split(r"[\s,;×*]+", plain.strip(" ,;"))
     sizes: dict[str, int] = {}
     for word in [f"dp={inner}"] if inner.isdecimal() else words:
         axis = _AXIS.fullmatch(word)

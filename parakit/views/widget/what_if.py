@@ -27,11 +27,14 @@ _MOST_PIECES = 6_000_000
 
 @dataclass(frozen=True)
 class WhatIf:
-    """Edits always start from the original target, so that going to a mesh and back loses nothing."""
+    """Edits always start from the original target, so that going to a mesh and back loses nothing.
+
+    `layouts` has each edited layout as it was given, with the `mesh` of that moment.
+    """
 
     original: Subject
     mesh: Mesh | None = None
-    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    layouts: Mapping[str, tuple[Layout, Mesh | None]] = field(default_factory=dict)
 
     @property
     def is_edited(self) -> bool:
@@ -47,8 +50,7 @@ class WhatIf:
         return self.original
 
     def with_mesh(self, mesh: Mesh) -> WhatIf:
-        layouts = {name: _moved(layout, mesh) for name, layout in self.layouts.items()}
-        return replace(self, mesh=mesh, layouts=layouts)
+        return replace(self, mesh=mesh)
 
     def mesh_for(self, name: str) -> Mesh:
         """The mesh whose axes a layout for this tensor may name."""
@@ -72,7 +74,7 @@ class WhatIf:
             leader = getattr(source, "follows", {}).get(name, name)
             follows = leader in specs and specs[leader].shape == spec.shape
             if specs.ties.get(name, name) in chosen or (follows and specs.ties.get(leader, leader) in chosen):
-                layouts[name] = layout
+                layouts[name] = layout, self.mesh
         return replace(self, layouts=layouts)
 
     def plan(self) -> LoadPlan:
@@ -80,10 +82,12 @@ class WhatIf:
         moved = cache(_moved)
 
         @cache
-        def respecified(own_name: str, spec: TensorSpec, layout: Layout | None) -> TensorSpec | None:
-            return laid_out(
-                own_name, spec, layout or (moved(spec.layout, self.mesh) if self.mesh else spec.layout)
-            )
+        def respecified(
+            own_name: str, spec: TensorSpec, edit: tuple[Layout, Mesh | None] | None
+        ) -> TensorSpec | None:
+            layout, mesh = edit or (spec.layout, None)
+            has_moved = self.mesh is not None and self.mesh != mesh
+            return laid_out(own_name, spec, moved(layout, self.mesh) if has_moved else layout)
 
         # Only the name of a rank's own tensor matters, so equal layers share their work.
         edited = {
@@ -96,7 +100,7 @@ class WhatIf:
             # Names, shapes and dtypes stay, so what matched before (under cast= and keys=) still does.
             stored_names = {name: stored for name, stored in original.stored_names.items() if name in target}
             _check_size(original.source, target, stored_names)
-            return LoadPlan(original.source, target, stored_names, original.problems)
+            return LoadPlan(original.source, target, stored_names, original.problems, original.options)
         source = original if isinstance(original, Source) else plan_save(original)
         _check_size(source, target, {name: name for name in target.untied()})
         return plan_load(source, target)

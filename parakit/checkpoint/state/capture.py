@@ -15,6 +15,7 @@ from torch import nn
 
 from parakit.checkpoint.state.live import ParameterName, examine, is_stateful, module_entries, parameters_in
 from parakit.checkpoint.state.per_rank import PerRank
+from parakit.checkpoint.state.subclasses import is_wrapper, take_apart
 from parakit.checkpoint.tree import tagged_json as values
 from parakit.checkpoint.tree.limits import MAX_DIMS, MAX_NESTING
 from parakit.checkpoint.tree.nodes import (
@@ -26,6 +27,7 @@ from parakit.checkpoint.tree.nodes import (
     StoredArray,
     TorchValue,
     join,
+    leaves,
     rebuild,
 )
 from parakit.errors import CheckpointError
@@ -93,6 +95,8 @@ class Capture:
                 "levels. Does the state contain itself?"
             )
         if isinstance(value, torch.Tensor):
+            if is_wrapper(value) and not (where.is_own and is_distributed(value)):
+                return self._container(take_apart(value), where)
             return Stored(self._tensor(value, where))
         if values.is_scalar(value):
             return copy.deepcopy(value) if isinstance(value, bytearray | np.void) else value
@@ -165,6 +169,10 @@ class Capture:
         prefixes = {name.prefix for name in named.values()}
         node.prefix = prefixes.pop() if len(prefixes) == 1 else ""
         keys = {at: "".join(name).removeprefix(node.prefix) for at, name in named.items()}
+        if any(map(nn.parameter.is_lazy, held.values())):
+            raise CheckpointError(
+                f"Cannot save {where.path!r}: it has a lazy module's parameter. Run a forward pass first."
+            )
         node.parameters = {keys.get(at, at): (tuple(p.shape), dtype_name(p.dtype)) for at, p in held.items()}
         if len(node.parameters) != len(held):
             raise CheckpointError(f"Two parameters of {where.path!r} have one dotted path. Rename a key.")
@@ -174,10 +182,9 @@ class Capture:
             for group in packed["param_groups"]
         ]
         state = {keys.get(at, at): entry for at, entry in packed["state"].items()}
-        own_count = len(self.own_trees)
-        node.update(self._container({**packed, "state": state, "param_groups": groups}, where))
-        if len(self.own_trees) != own_count:
+        if any(isinstance(leaf, PerRank) for _, leaf in leaves(packed)):
             raise CheckpointError(f"{where.path!r} holds a PerRank. Wrap the whole optimizer in one instead.")
+        node.update(self._container({**packed, "state": state, "param_groups": groups}, where))
 
     def _tensor(self, tensor: torch.Tensor, where: _Where) -> str:
         examined = examine(tensor)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from itertools import islice, takewhile
 from typing import Any
 
 from parakit.checkpoint.tree.nodes import SEQUENCES, SavedPerRank, TextKeyed, children, join, leaves
@@ -39,10 +38,10 @@ class Entries:
                 found = self._inner[head].find(name[len(head) + 1 :])
                 if found is not ABSENT:
                     return found
-        prefix = f"{name}."
-        following = islice(self._sorted, bisect_left(self._sorted, prefix), None)
-        below = takewhile(lambda text: text.startswith(prefix), following)
-        return TextKeyed({text[len(prefix) :]: self._by_text[text] for text in below}) or ABSENT
+        # "/" is the character after ".".
+        start, stop = (bisect_left(self._sorted, name + mark) for mark in "./")
+        below = self._sorted[start:stop]
+        return TextKeyed({text[len(name) + 1 :]: self._by_text[text] for text in below}) or ABSENT
 
     def beyond(self, keys: Collection[Any], path: str) -> Iterator[tuple[str, Any]]:
         """The leaves, by dotted path, that none of these keys leads to."""

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from parakit.checkpoint.state.live import ParameterName
 from parakit.checkpoint.state.lookup import ABSENT, Entries, as_list, is_container
 from parakit.checkpoint.state.requests import Requests, empty_like
-from parakit.checkpoint.tree.nodes import SavedOptimizer, Stored, children, join
+from parakit.checkpoint.tree.nodes import SavedOptimizer, Stored, children, is_subclass, join
 from parakit.geometry.dtypes import dtype_name, is_lossless
 from parakit.planning.matching import Problem, similar_name
 
@@ -183,26 +184,39 @@ class OptimizerMatch:
                 entries[name] = _tensor_for(forms[name], parameter, held.get(name))
                 self._requests.fill(entries[name], child.name, join(path, name))
             else:
-                entries[name] = self._requests.build(child, None, join(path, name))
+                like = parameter if is_subclass(child) else None
+                entries[name] = self._requests.build(child, like, join(path, name))
         state[position] = entries
 
     def _restore_shared(self, state: dict[Any, Any]) -> None:
         """Puts in the entries that belong to no parameter, such as the one step count of MADGRAD."""
         known, is_native = set(self._group_of), isinstance(self._saved, SavedOptimizer)
         texts = set(map(str, known))
+        heads = {text.partition(".")[0] for text in texts}
         for key, node in children(self._state_node):
             if str(key) in texts:
                 continue
-            if is_native or (str(key).isidentifier() and not any(t.startswith(f"{key}.") for t in texts)):
+            if is_native or (str(key).isidentifier() and str(key) not in heads):
                 state[key] = self._requests.build(node, None, join(self._path, f"state.{key}"))
                 known.add(key)
         # Anything else is some parameter's state under another name, which would start blank without it.
         self.spare += [name for name, _ in self._state.beyond(known, join(self._path, "state"))]
 
     def _form(self, parameter: torch.Tensor, key: Any, name: str, node: Stored) -> _Form:
-        saved, shape = self._requests.checkpoint.tensors[node.name], tuple(parameter.shape)
-        guess = (saved.shape, saved.dtype) if name in _MOMENTS else (shape, None)
-        saved_shape, saved_dtype = self._kinds.get(key, guess)
+        saved = self._requests.checkpoint.tensors[node.name]
+        recorded = self._kinds.get(key)
+        if nn.parameter.is_lazy(parameter):  # It gets its shape in this very load, from the checkpoint.
+            shape = recorded[0] if recorded else saved.shape
+        else:
+            shape = tuple(parameter.shape)
+        if recorded is None and name in _MOMENTS:
+            weight = None if saved.dtype == dtype_name(parameter.dtype) else self._saved_dtype(parameter, key)
+            # If the weight is nowhere to be found, only `cast` says that the state is to change.
+            recorded = (
+                saved.shape,
+                weight or (saved.dtype if self._requests.cast else dtype_name(parameter.dtype)),
+            )
+        saved_shape, saved_dtype = recorded or (shape, None)
         is_counter = name in _COUNTERS and not saved.shape
         # State that had its parameter's dtype keeps having it.
         dtype = dtype_name(parameter.dtype) if saved.dtype == saved_dtype and not is_counter else saved.dtype
@@ -212,7 +226,14 @@ class OptimizerMatch:
         if not (self._requests.cast or is_lossless(saved.dtype, dtype)):
             detail = f"was saved as {saved.dtype}, but the parameter is {dtype}; pass cast=True to convert it"
             self._problem("dtype", where, detail)
-        return _Form(saved.shape, getattr(torch, dtype), saved.shape == shape and not is_counter, is_counter)
+        follows = saved.shape == shape and not is_counter and not nn.parameter.is_lazy(parameter)
+        return _Form(saved.shape, getattr(torch, dtype), follows, is_counter)
+
+    def _saved_dtype(self, parameter: torch.Tensor, key: Any) -> str | None:
+        """For formats that do not record a parameter's dtype with its state: that of the saved weight."""
+        tensors = self._requests.checkpoint.tensors
+        by_name = (tensors[name].dtype for name in (f"model.{key}", key) if name in tensors)
+        return self._requests.saved_dtype(parameter) or next(by_name, None)
 
     def _group_options(self, own: dict[str, Any], index: int, held_in: list[int], taken: list[int]) -> Any:
         if not held_in:

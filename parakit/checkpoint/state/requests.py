@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.io.memory import as_tensor
+from parakit.checkpoint.state import subclasses
 from parakit.checkpoint.state.live import examine
 from parakit.checkpoint.state.per_rank import PerRank, gathered
 from parakit.checkpoint.state.resolving import Resolver
 from parakit.checkpoint.tree import tagged_json as values
-from parakit.checkpoint.tree.nodes import SavedPerRank, Stored, StoredArray
+from parakit.checkpoint.tree.nodes import SUBCLASS_KEY, SavedPerRank, StoredArray, is_subclass
 from parakit.errors import CheckpointError
 from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count
 from parakit.planning.matching import Problem
+from parakit.tensors.compat.dtensor import local_tensor, with_piece
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import current_rank, current_world_size, default_device
 
@@ -43,14 +46,14 @@ class Requests:
         self.checkpoint, self.cast, self._all_ranks = checkpoint, cast, all_ranks
         self.by_name: dict[str, Request] = {}
         self.problems: list[Problem] = []
-        self._allow_pickle = allow_pickle
+        self.allow_pickle = allow_pickle
         self._names_by_identity: dict[Hashable, str] = {}
         self._tied: list[tuple[str, str, str]] = []
         self._new: dict[str, torch.Tensor] = {}
 
     def build(self, node: Any, like: Any, path: str) -> Any:
         """A value for a saved node, in place of `like`. Its tensors are yet to be filled."""
-        return Resolver(self._leaf, self._allow_pickle).build(node, like, path)
+        return Resolver(self._leaf, self.allow_pickle).build(node, like, path)
 
     def fill(self, tensor: torch.Tensor, name: str, path: str) -> None:
         """Asks for the saved tensor of this name to be read into `tensor`."""
@@ -83,6 +86,12 @@ class Requests:
         """Whether this tensor is filled under any of its names."""
         examined = examine(tensor)
         return not isinstance(examined, str) and examined.identity in self._names_by_identity
+
+    def saved_dtype(self, tensor: torch.Tensor) -> str | None:
+        """The dtype that a tensor had when it was saved, if this load fills it."""
+        examined = examine(tensor)
+        name = None if isinstance(examined, str) else self._names_by_identity.get(examined.identity)
+        return None if name is None else self.checkpoint.tensors[name].dtype
 
     def stored_name(self, name: str) -> str:
         return self.checkpoint.ties.get(name, name)
@@ -120,7 +129,38 @@ class Requests:
             return [parts[rank % len(parts)]]
         return [parts] if policy == "gather" else []
 
-    def _leaf(self, node: Stored | SavedPerRank, like: Any, path: str) -> Any:
+    def own_share(self, node: dict[str, Any], like: Any, path: str) -> Any:
+        """The node for this rank's share of a sharded subclass; None, and a problem, if it lay otherwise."""
+        shares = node.get("shares")
+        if isinstance(shares, SavedPerRank) and isinstance(like, DTensor):
+            known = len(self.problems)
+            parts = self.own_part(shares, path, "keep")
+            del self.problems[known:]
+            if parts and parts[0]["place"] == subclasses.place_of(like):
+                return parts[0]["tensor"]
+        detail = "was saved in shares of a tensor subclass, which fit only the layout that saved them"
+        self.problems.append(Problem("shape", path, detail))
+        return None
+
+    def _subclass(self, node: dict[str, Any], like: Any, path: str) -> Any:
+        name, parts = node[SUBCLASS_KEY], {key: part for key, part in node.items() if key != SUBCLASS_KEY}
+        if name == subclasses.SHARDED and not self._all_ranks:
+            share = self.own_share(node, like, path)
+            local = None if share is None else self.build(share, local_tensor(like), path)
+            return like if local is None else with_piece(empty_like(like, local.dtype), local)
+        kind = subclasses.imported_class(name)
+        if kind is None and self._all_ranks:
+            return {SUBCLASS_KEY: name, **self.build(parts, None, path)}
+        if kind is None:
+            self.problems.append(Problem("type", path, f"is a {name}; import that class first"))
+            return None
+        device = like.device if isinstance(like, torch.Tensor) and not like.is_meta else "cpu"
+        likes = {"inner": {key: torch.empty(0, device=device) for key in parts["inner"]}}
+        return subclasses.put_together(kind, self.build(parts, likes, path), path)
+
+    def _leaf(self, node: Any, like: Any, path: str) -> Any:
+        if is_subclass(node):
+            return self._subclass(node, like, path)
         if isinstance(node, SavedPerRank):
             if self._all_ranks:
                 by_rank = {rank: self.build(part, None, path) for rank, part in node.items()}
@@ -163,12 +203,16 @@ def empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def materialise(request: Request) -> None:
-    """Turns meta tensors into the filled one, as the same objects: ties and optimizers hold on to them."""
     for old in request.replaces:
-        new = request.tensor.detach()
-        if isinstance(old, nn.Parameter):
-            new = nn.Parameter(new, requires_grad=old.requires_grad)
-        else:
-            new.requires_grad_(old.requires_grad)
-        vars(new).update(vars(old) | vars(new))
-        torch.utils.swap_tensors(old, new)
+        take_place(request.tensor, old)
+
+
+def take_place(tensor: torch.Tensor, old: torch.Tensor) -> None:
+    """Turns a meta tensor into a real one, as the same object: ties and optimizers hold on to it."""
+    new = tensor.detach()
+    if isinstance(old, nn.Parameter):
+        new = nn.Parameter(new, requires_grad=old.requires_grad)
+    else:
+        new.requires_grad_(old.requires_grad)
+    vars(new).update(vars(old) | vars(new))
+    torch.utils.swap_tensors(old, new)

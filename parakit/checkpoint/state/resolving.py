@@ -22,13 +22,15 @@ from parakit.checkpoint.tree.nodes import (
     TextKeyed,
     TorchValue,
     describe,
+    is_hollow,
+    is_subclass,
     join,
     rebuild,
 )
 from parakit.errors import CheckpointError
 
 Leaf = Callable[[Any, Any, str], Any]
-"""Makes the value for a Stored or SavedPerRank node, given the value that it replaces and its path."""
+"""Makes the value for a tensor or a SavedPerRank, given the value that it replaces and its path."""
 
 
 class Resolver:
@@ -37,7 +39,7 @@ class Resolver:
 
     def build(self, node: Any, like: Any, path: str) -> Any:
         """A new value for a node. `like`, which it replaces, supplies the types that a format has lost."""
-        if isinstance(node, Stored | SavedPerRank):
+        if isinstance(node, Stored | SavedPerRank) or is_subclass(node):
             return self._leaf(node, like, path)
         if isinstance(node, dict):
             return self._mapping(node, like if isinstance(like, dict) else {}, path)
@@ -67,9 +69,10 @@ class Resolver:
             keys = [key if type(key) is str else self.build(key, None, path) for key in node]
             kind = {} if isinstance(node, SavedOptimizer) else node
         items = zip(keys, node.values(), strict=True)
-        return rebuild(
-            kind, ((key, self.build(child, like.get(key), join(path, key))) for key, child in items)
-        )
+        built = {key: self.build(child, like.get(key), join(path, key)) for key, child in items}
+        if isinstance(node, TextKeyed):
+            _refill_hollows(built, like)
+        return rebuild(kind, built.items())
 
     def _unpickled(self, node: Pickled, path: str) -> Any:
         if not self._allow_pickle:
@@ -81,6 +84,15 @@ class Resolver:
             return pickle.loads(node.data)
         except Exception as error:
             raise CheckpointError(f"Cannot unpickle {path!r}, a {node.type_name}: {error!r}") from error
+
+
+def _refill_hollows(built: dict[Any, Any], like: dict[Any, Any]) -> None:
+    """Puts back the empty dicts that flattening has dropped, such as the `lr_lambdas` of a LambdaLR."""
+    for key, value in like.items():
+        if key not in built and is_hollow(value):
+            built[key] = copy.deepcopy(value)
+        elif type(value) is type(built.get(key)) is list and is_hollow(tail := value[len(built[key]) :]):
+            built[key] += copy.deepcopy(tail)
 
 
 def _typed_keys(node: dict[str, Any], like: dict[Any, Any]) -> list[Any]:

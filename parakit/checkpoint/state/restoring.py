@@ -13,25 +13,39 @@ import torch
 from torch import nn
 
 from parakit.checkpoint.formats.native.manifest import FORMAT
-from parakit.checkpoint.state.live import ParameterName, is_stateful, module_entries, parameters_in
+from parakit.checkpoint.state import subclasses
+from parakit.checkpoint.state.hooks import HookedLoad, has_hooks, versions_for
+from parakit.checkpoint.state.live import (
+    ModuleEntries,
+    ParameterName,
+    examine,
+    is_stateful,
+    module_entries,
+    parameters_in,
+)
 from parakit.checkpoint.state.lookup import ABSENT, Entries, dotted_prefixes, is_container
 from parakit.checkpoint.state.optimizers import OptimizerMatch
 from parakit.checkpoint.state.per_rank import PerRank
-from parakit.checkpoint.state.requests import Requests
+from parakit.checkpoint.state.requests import Requests, empty_like
 from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
+    SUBCLASS_KEY,
     Foreign,
     Pickled,
     SavedPerRank,
     Stored,
     children,
     describe,
+    is_hollow,
+    is_subclass,
     join,
     leaves,
     rebuild,
 )
 from parakit.errors import CheckpointError
 from parakit.planning.matching import Problem, similar_name
+from parakit.tensors.compat.dtensor import local_tensor
+from parakit.tensors.compat.load_hooks import with_versions
 from parakit.tensors.compat.state import customises_loading
 from parakit.tensors.describe import is_distributed
 
@@ -90,6 +104,9 @@ class Restoration:
             self.claimed.append(path)
             return self.requests.build(saved, live, path)
         if isinstance(live, torch.Tensor | torch.Generator):
+            if isinstance(live, torch.Tensor) and is_subclass(saved) and subclasses.is_wrapper(live):
+                self._subclass(live, saved, path)
+                return live
             self.claimed.append(path)
             if not isinstance(saved, Stored):
                 return self._mistyped(live, saved, path)
@@ -111,6 +128,26 @@ class Restoration:
         else:
             return self._container(live, saved, path, in_place=in_place, loose=loose)
         return live
+
+    def _subclass(self, live: torch.Tensor, saved: dict[str, Any], path: str) -> None:
+        """Fills the inner tensors of a wrapper, which must be like the saved one in all else."""
+        self.claimed.append(path)
+        if saved[SUBCLASS_KEY] == subclasses.SHARDED:
+            if (share := self.requests.own_share(saved, live, path)) is not None:
+                self._restore(local_tensor(live), share, path, in_place=True, loose=False)
+            return
+        own = subclasses.take_apart(live)
+        for key in (SUBCLASS_KEY, "shape", "context"):
+            found = self.requests.build(saved.get(key), own.get(key), join(path, key))
+            if found != own.get(key):
+                detail = f"was saved with the {key} {found!r}, but the target has {own.get(key)!r}"
+                self.requests.problems.append(Problem("type", path, detail))
+                return
+        if live.is_meta:
+            detail = "is a tensor subclass on the meta device; give it memory first, with to_empty"
+            self.requests.problems.append(Problem("type", path, detail))
+            return
+        self._container(own["inner"], saved["inner"], join(path, "inner"), in_place=True, loose=False)
 
     def _object(self, live: Any, saved: Any, path: str, *, loose: bool) -> None:
         own, is_scheduler = live.state_dict(), isinstance(live, torch.optim.lr_scheduler.LRScheduler)
@@ -158,10 +195,14 @@ class Restoration:
         return target
 
     def _module(self, module: nn.Module, saved: Any, path: str) -> None:
-        raw, by_name = module_entries(module)
+        raw, by_name = entries = module_entries(module)
         for key, parameter in parameters_in(module, path):
             self._names[key].append(parameter)
-        restored = self._container(by_name, saved, path, in_place=True, loose=False)
+        hooked = HookedLoad(module, entries, saved, self.requests) if has_hooks(module) else None
+        if hooked is not None and hooked.hooks_help():
+            self._through_hooks(hooked, by_name, path)
+        else:
+            self._as_it_is(module, entries, saved, path)
         held = {id(entry) for entry in raw.values()}
         for name, buffer in module.named_buffers():
             if buffer.is_meta and id(buffer) not in held:
@@ -171,16 +212,35 @@ class Restoration:
                 )
                 self.requests.problems.append(Problem("missing", join(path, name), detail))
 
+    def _as_it_is(self, module: nn.Module, entries: ModuleEntries, saved: Any, path: str) -> None:
+        held = set(map(id, entries.raw.values()))
+        restored = self._container(entries.by_name, saved, path, in_place=True, loose=False)
+
         def load_state_dict() -> None:
-            raw.update(zip(list(raw), restored.values(), strict=True))
-            module.load_state_dict(raw)
+            state = dict(zip(entries.raw, restored.values(), strict=True))
+            module.load_state_dict(with_versions(state, versions_for(saved, entries, module)))
 
         # The tensors are filled in place, so torch's slow walk is needed only where it does something more.
-        if customises_loading(module) or not held <= {
-            *map(id, module.parameters()),
-            *map(id, module.buffers()),
-        }:
+        if customises_loading(module) or not held <= set(map(id, (*module.parameters(), *module.buffers()))):
             self.actions.append(load_state_dict)
+
+    def _through_hooks(self, hooked: HookedLoad, live: dict[str, Any], path: str) -> None:
+        values, buffers = {}, dict[int, torch.Tensor]()
+        for name, node in hooked.nodes.items():
+            inner, target, is_seen = join(path, name), live.get(name), hooked.is_seen_by_hooks(name)
+            if name not in hooked.misfits:
+                # A hook may move this entry to another name, so it is not read into the module itself.
+                if is_seen and isinstance(target, torch.Tensor) and not isinstance(examine(target), str):
+                    if id(target) not in buffers:
+                        buffers[id(target)] = empty_like(target, target.dtype)
+                    target = buffers[id(target)]
+                values[name] = self._restore(target, node, inner, in_place=True, loose=False)
+            elif is_seen:
+                values[name] = self.requests.build(node, None, inner)
+        self.claimed += [join(path, name) for name in hooked.misfits.difference(hooked.unexpected)]
+        self._missing += [(join(path, name), None) for name in hooked.missing]
+        self._spare += [(join(path, name), None) for name in hooked.unexpected]
+        self.actions.append(partial(hooked.apply, values))
 
     def _per_rank(self, live: PerRank, saved: Any, path: str) -> PerRank:
         self.claimed.append(path)
@@ -212,7 +272,7 @@ class Restoration:
             path
             for path, value in self._missing
             if not (isinstance(value, torch.Tensor) and self.requests.is_filled(value))
-            and not (drops_empty_dicts and isinstance(value, dict) and not value)
+            and not (drops_empty_dicts and is_hollow(value))
         ]
         if not missing:
             return

@@ -32,6 +32,7 @@ from parakit.checkpoint.tree.nodes import (
     children,
     describe,
     followers,
+    is_subclass,
     join,
     rebuild,
     stored_in,
@@ -263,6 +264,7 @@ def _cast(specs: ModelSpecs, tree: dict[Any, Any], dtype: str) -> ModelSpecs:
         for node in stored_in(tree)
         if isinstance(node, StoredArray) or _NEVER_CAST.search(node.name)
     }
+    kept |= _inside_subclasses(tree)
     cast = {
         name: TensorSpec(spec.shape, dtype, spec.layout)
         if is_float(spec.dtype) and specs.ties.get(name, name) not in kept
@@ -270,3 +272,10 @@ def _cast(specs: ModelSpecs, tree: dict[Any, Any], dtype: str) -> ModelSpecs:
         for name, spec in specs.items()
     }
     return ModelSpecs(cast, ties=specs.ties)
+
+
+def _inside_subclasses(node: Any) -> set[str]:
+    """The inner tensors of tensor subclasses, whose dtypes are the class's own business."""
+    if is_subclass(node):
+        return {stored.name for stored in stored_in(node)}
+    return set().union(*(_inside_subclasses(child) for _, child in children(node)))

@@ -12,6 +12,9 @@ from parakit.checkpoint.tree.limits import RESERVED_NAME
 from parakit.errors import CheckpointError
 from parakit.planning.targets import own_rank
 
+SUBCLASS_KEY = "__tensor_subclass__"
+"""A dict with this key holds the parts of a tensor subclass, and there the name of its class."""
+
 _TENSOR_KINDS = {"qtensor": "quantized", "sparse": "sparse", "nested": "nested", "meta": "meta"}
 
 
@@ -88,6 +91,8 @@ def describe(node: Any) -> str:
     """What kind of value a node is, in a word or two."""
     if isinstance(node, Foreign | Pickled):
         return repr(node)[1:-1]
+    if is_subclass(node):
+        return f"the parts of a {node[SUBCLASS_KEY]}"
     return "tensor" if isinstance(node, Stored) else type(node).__name__
 
 
@@ -221,3 +226,14 @@ def followers(node: Any) -> Iterable[tuple[str, str]]:
 def is_optimizer(node: Any) -> bool:
     """Whether this is an optimizer's state, as parakit or as torch saves it."""
     return isinstance(node, dict) and isinstance(node.get("param_groups"), list) and "state" in node
+
+
+def is_subclass(node: Any) -> bool:
+    """Whether this holds the parts of a tensor subclass."""
+    return isinstance(node, dict) and SUBCLASS_KEY in node
+
+
+def is_hollow(value: Any) -> bool:
+    """Whether this is only empty dicts, at any depth. Formats that flatten a state keep no trace of it."""
+    is_branch = isinstance(value, dict) or (isinstance(value, list) and bool(value))
+    return is_branch and all(is_hollow(child) for _, child in children(value))

@@ -88,9 +88,12 @@ class Builder:
         origin, args = value.origin.replace("numpy._core", "numpy.core"), value.args
         match origin:
             case "collections.OrderedDict":
-                return self._mapping(
-                    collections.OrderedDict(), [*(args[0] if args else ()), *value.entries], path
-                )
+                pairs = [*(args[0] if args else ()), *value.entries]
+                built = self._mapping(collections.OrderedDict(), pairs, path)
+                # A state_dict has the versions of its modules there, which their load hooks go by.
+                if isinstance(built, dict) and isinstance(value.state, dict) and "_metadata" in value.state:
+                    vars(built)["_metadata"] = self.build(value.state["_metadata"], path)
+                return built
             case "collections.defaultdict" if not args or origin_of(args[0]) in _FACTORIES:
                 factory = _FACTORIES[origin_of(args[0]) or ""] if args else None
                 return self._mapping(collections.defaultdict(factory), value.entries, path)

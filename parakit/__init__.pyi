@@ -1,6 +1,5 @@
 from .checkpoint.formats.checkpoint import Checkpoint as Checkpoint
 from .checkpoint.io.staging import release_buffers as release_buffers
-from .checkpoint.loading import load as load
 from .checkpoint.manager import CheckpointManager as CheckpointManager
 from .checkpoint.opening import open_checkpoint as open_checkpoint
 from .checkpoint.saving import save as save
@@ -9,7 +8,6 @@ from .checkpoint.state.per_rank import PerRank as PerRank
 from .checkpoint.state.trainable import trainable as trainable
 from .checkpoint.tools.comparison import Diff as Diff
 from .checkpoint.tools.comparison import diff as diff
-from .checkpoint.tools.conversion import convert as convert
 from .cluster.cluster import Cluster as Cluster
 from .cluster.log import log as log
 from .cluster.notebook.export import export_script as export_script
@@ -25,6 +23,8 @@ from .geometry.spec import TensorSpec as TensorSpec
 from .integrations.dcp import DCPReader as DCPReader
 from .integrations.dcp import DCPWriter as DCPWriter
 from .integrations.lightning import lightning_checkpoint_io as lightning_checkpoint_io
+from .integrations.transformers.converting import convert as convert
+from .integrations.transformers.loading import load as load
 from .integrations.transformers.planning import auto_plan as auto_plan
 from .integrations.transformers.pretrained import from_pretrained as from_pretrained
 from .integrations.transformers.pretrained import save_pretrained as save_pretrained

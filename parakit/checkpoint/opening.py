@@ -21,6 +21,7 @@ from parakit.checkpoint.formats.native.folder import MANIFEST, is_ours
 from parakit.checkpoint.formats.native.native_checkpoint import NativeCheckpoint
 from parakit.checkpoint.formats.paths import MEGATRON_VALUES, require_inside, split
 from parakit.checkpoint.formats.reader import Backend
+from parakit.checkpoint.formats.safetensors.candidates import is_hub_file, is_index, main_file
 from parakit.checkpoint.formats.safetensors.reader import SHARD_NAME, SafetensorsCheckpoint
 from parakit.checkpoint.formats.torch_save.archive import LEGACY_MAGIC
 from parakit.checkpoint.formats.torch_save.reader import TorchSaveCheckpoint
@@ -30,13 +31,6 @@ from parakit.checkpoint.stores.storage import DamageError, Entry, PathLike, Stor
 from parakit.checkpoint.tree.limits import MAX_HEADER_BYTES, is_too_deep
 from parakit.errors import CheckpointError
 
-# In the order in which transformers looks for them.
-HUB_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _STAND_FOR_THEIR_FOLDER = (MANIFEST, dcp.METADATA, "metadata.json", "config.json")
 _NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
@@ -126,7 +120,7 @@ def _open_dcp(storage: Storage, files: list[str], entries: dict[str, Entry]) -> 
 def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry]) -> Backend | None:
     """A folder whose files each hold tensors by name."""
     visible = [name for name in files if not name.startswith(".")]
-    if main := next((name for name in HUB_FILES if name in files), None):
+    if main := main_file(files):
         return _open_file(storage, main, as_folder=True)
     refuse_folder_of_checkpoints(storage, entries)  # rather than open some best.pt that lies beside them
     indexes = [name for name in visible if name.endswith((".safetensors.index.json", ".bin.index.json"))]
@@ -148,7 +142,7 @@ def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry])
 
 
 def _open_file(storage: Storage, name: str, *, as_folder: bool) -> Backend:
-    if not name.endswith(".index.json"):
+    if not is_index(name):
         return _open_files(storage, [name], as_folder=as_folder)
     path = storage.path_of(name)
     with reading(path), storage.open(name) as reader:
@@ -184,7 +178,7 @@ def _open_files(storage: Storage, files: list[str], *, as_folder: bool) -> Backe
     if len(kinds) > 1:
         raise CheckpointError(f"The index of {storage.location} mixes safetensors and torch.save files.")
     checkpoint = kinds.pop()(storage, files, as_folder=as_folder)
-    if as_folder and all(name.startswith(("model", "pytorch_model")) for name in files):
+    if as_folder and all(map(is_hub_file, files)):
         checkpoint.format = "huggingface"
     return checkpoint
 

@@ -32,10 +32,12 @@ class Destination:
         self.old = sorted(filter(owned.fullmatch, self.entries))
         self._written: list[str] = []
 
-    def check(self, source: Backend, *, overwrite: bool, is_folder: bool) -> None:
+    def check(self, source: Backend | None, *, overwrite: bool, is_folder: bool) -> None:
         """Raises unless writing here destroys nothing but what the caller has asked to overwrite."""
-        used = {_identity(source.storage, file) for file in source.chunks_by_file()}
-        used |= {_identity(source.storage, name) for name in (os.path.basename(source.path), MEGATRON_VALUES)}
+        used = set()
+        if source is not None:
+            files = (*source.chunks_by_file(), os.path.basename(source.path), MEGATRON_VALUES)
+            used = {_identity(source.storage, file) for file in files}
         for name in self.old:
             path = self.storage.path_of(name)
             if _identity(self.storage, name) in used:

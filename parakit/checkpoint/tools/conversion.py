@@ -78,7 +78,8 @@ def convert(
     as in `load`. `dtype` casts the floating-point tensors, except optimizers' step counts and options.
 
     A Hugging Face folder gets the model alone, in files of at most `max_file_bytes`, and its `config`: a
-    config object, a dict or a folder to copy it from; by default, the source's.
+    model, a config object, a dict or a folder to copy it from; by default, the source's. The tensors are
+    written as `save_pretrained` would write them, and must fit the config. peft's gives an adapter's folder.
 
     >>> pk.save("ckpt", {"model": torch.nn.Linear(4, 6), "step": 7})
     >>> pk.convert("ckpt", "on-3-ranks", layout=pk.Layout(pk.Mesh(dp=3), "dp"))
@@ -131,19 +132,26 @@ def convert(
         return open_checkpoint(storage.location)
     try:
         with Progress("Writing", export.nbytes, progress) as export.progress:
+            if format == "huggingface":
+                hub_export.convert_to_hub_folder(
+                    export,
+                    checkpoint,
+                    storage,
+                    config,
+                    wanted_dtype,
+                    file_bytes=max_file_bytes,
+                    overwrite=overwrite,
+                    fsync=fsync,
+                )
+                return open_checkpoint(storage.location)
             place, name = _destination(storage, format, fsync)
             place.check(checkpoint, overwrite=overwrite, is_folder=not name)
             if format == "torch":
                 write_torch_file(export, place, name)
             elif format == "dcp":
                 write_dcp(export, place)
-            elif format == "safetensors":
-                hub_export.write_safetensors_file(export, place, name)
             else:
-                companions = hub_export.companion_files(
-                    config, checkpoint, place, wanted_dtype, overwrite=overwrite
-                )
-                hub_export.write_hub_folder(export, place, companions, max_file_bytes)
+                hub_export.write_safetensors_file(export, place, name)
     except OSError as error:
         raise CheckpointError(f"Cannot write {storage.location}: {error.strerror or error}.") from error
     return open_checkpoint(storage.location)
@@ -151,10 +159,8 @@ def convert(
 
 def _destination(storage: Storage, format: Format, fsync: bool) -> tuple[Destination, str]:
     """The folder to write into, and the name of the file if the format is a single one."""
-    if format in ("dcp", "huggingface"):
-        return Destination(
-            storage, dcp.OWN_FILES if format == "dcp" else hub_export.HUB_WEIGHTS, fsync=fsync
-        ), ""
+    if format == "dcp":
+        return Destination(storage, dcp.OWN_FILES, fsync=fsync), ""
     folder, name = split(storage)
     return Destination(folder, re.compile(re.escape(name)), fsync=fsync), name
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import msgspec
 
 from parakit.checkpoint.stores.storage import DamageError, Reader, UnsupportedError, reading
-from parakit.checkpoint.tree.limits import MAX_DIMS, MAX_HEADER_BYTES, is_too_deep
+from parakit.checkpoint.tree.limits import MAX_DIMS, MAX_HEADER_BYTES, RESERVED_NAME, is_too_deep
 from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES
 
-RESERVED_NAME = "__metadata__"
 SHARDING_KEY = "DCP_SHARDING_INFO"
 MARKER_KEY = "parakit"
 """In the metadata of every data file of a native checkpoint."""

@@ -1,0 +1,1 @@
+"""Tensors that are renamed, stacked, cut or computed from those of another checkpoint."""

@@ -1,0 +1,1 @@
+"""Models of the transformers library: plans for them, and their weights in both directions."""

@@ -19,7 +19,7 @@ METADATA = {
 def run(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as sockets:
-        # GitHub refuses some notebooks with stored widget state; each widget also leaves a picture.
+        # GitHub refuses some notebooks with stored widget state.
         NotebookClient(
             notebook,
             config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"}),
@@ -31,6 +31,10 @@ def run(path: Path) -> nbformat.NotebookNode:
             resources={"metadata": {"path": str(path.parent)}},
         ).execute()
     notebook.metadata = nbformat.from_dict(METADATA)
+    # Without that state JupyterLab would show an error in place of the picture that each widget leaves.
+    for cell in notebook.cells:
+        for output in cell.get("outputs", []):
+            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
     # Temporary folders belong to this machine. sanitize.cfg takes the stand-in for one of them.
     temporary_folder = re.escape(tempfile.gettempdir()) + r"/tmp\w+"
     return nbformat.reads(re.sub(temporary_folder, "$TMPDIR", nbformat.writes(notebook)), as_version=4)

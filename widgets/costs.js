@@ -85,7 +85,7 @@ function worstTensors(series, worst, words, openTensor) {
       { class: "pk-meter" },
       [least, most - least].map((part) => html("i", { style: `width:${(100 * part) / largest}%` })),
     );
-    const link = button(html("bdi", { dir: "ltr" }, label), () => openTensor(name), { class: "pk-link", title: label });
+    const link = button(label, () => openTensor(name), { class: "pk-link" });
     return [link, meter, ...bytes.map(bytesCell), ...(words.ratio ? [`${(most / least).toFixed(2)}×`] : [])];
   };
   return [

@@ -100,8 +100,11 @@ export function createMeshPanel(side, width, room, actions) {
     .slice(0, -2)
     .map(([axis, length]) => `${axis}=${length}`)
     .join(", ");
-  const acrossName = axisName(mesh.axes.at(-1), width / 2);
-  const height = top + Math.max(rows * cell, mesh.down ? 40 : 0) + 2;
+  const acrossName = axisName(mesh.axes.at(-1), width - left - 4);
+  const downName = mesh.down ? axisName(mesh.axes.at(-2), room - top) : "";
+  const bottom = top + Math.max(rows * cell, mesh.down ? Math.max(40, textWidth(downName, 11, 550)) : 0) + 2;
+  const blocks = !numbered && outer && `blocks: ${outer}`;
+  const height = bottom + (blocks ? 16 : 0);
   const base = svg("g", { class: "pk-base" }, cells(places));
   const light = svg("g");
 
@@ -129,11 +132,9 @@ export function createMeshPanel(side, width, room, actions) {
       ...pointing,
     },
     caption(left + 1, 8, acrossName, "start", { class: "pk-axis" }),
-    !numbered &&
-      outer &&
-      caption(width - 2, 8, shortened(`blocks: ${outer}`, 10, width / 2 - left - 6), "end"),
+    blocks && caption(2, bottom + 8, shortened(blocks, 10, width - 4)),
     mesh.down &&
-      caption(0, 0, `← ${axisName(mesh.axes.at(-2), height - top).slice(0, -2)}`, "end", {
+      caption(0, 0, `← ${downName.slice(0, -2)}`, "end", {
         class: "pk-axis",
         transform: `translate(${numbered ? 6 : left - 10} ${top + 1}) rotate(-90)`,
       }),

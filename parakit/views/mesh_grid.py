@@ -39,7 +39,7 @@ class MeshGrid:
 @lru_cache(maxsize=32)
 def mesh_grid(mesh: Mesh) -> MeshGrid:
     *outer, last = mesh.axis_names
-    places = np.arange(mesh.size)
+    places = np.arange(mesh.grid.size)
     if not outer:
         # Cells too small for numbers do best in a wide grid.
         power = (round if mesh.size <= _NUMBERED else math.ceil)(math.log2(mesh.size * _ASPECT) / 2)

@@ -16,7 +16,7 @@ from parakit.views.figures.pages import Focus, mesh_page, survey_page, tensor_pa
 from parakit.views.figures.picture import show_once
 from parakit.views.figures.timeline_page import timeline_page
 from parakit.views.scene import Scene, Side, name_shape
-from parakit.views.subjects import is_record, is_tensor, resolve, single_spec
+from parakit.views.subjects import is_a, resolve, single_spec
 from parakit.views.survey import survey_of
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def show(
     elif isinstance(subject, DryRun):
         allow()
         figure = dry_run_page(subject)
-    elif is_record(subject):
+    elif is_a(subject, "CollectiveRecord"):
         allow()
         figure = timeline_page(subject)
     elif isinstance(subject, Layout):
@@ -78,7 +78,7 @@ def show(
         spec = single_spec(subject, shape)
         scene = Scene("Layout", (Side.held("Shards", spec),))
         figure = tensor_page(scene, f"of a tensor of {name_shape(spec.shape)}", focus)
-    elif isinstance(subject, TensorSpec) or is_tensor(subject):
+    elif isinstance(subject, TensorSpec) or is_a(subject, "Tensor"):
         allow("dims", "index", "rank")
         scene = Scene("Tensor", (Side.held("Shards", single_spec(subject)),))
         figure = tensor_page(scene, text.tensor_facts(scene), focus)

@@ -18,16 +18,24 @@ from parakit.planning.load_plan import LoadPlan
 
 Subject = ModelSpecs | Source | LoadPlan
 
+# The module of each class that would cost an import of torch, or of the cluster, just to ask about.
+HOMES = {
+    "Tensor": "torch",
+    "Module": "torch.nn",
+    "ShardingPlan": "parakit.sharding.plan.sharding_plan",
+    "CollectiveRecord": "parakit.cluster.protocol.record",
+}
+
 
 def resolve(subject: object, plan: Any = None) -> Subject:
     """Many tensors as specs, a save plan, an opened checkpoint or a load plan. It never communicates."""
     if plan is not None:
-        if not _is_sharding_plan(plan):
+        if not is_a(plan, "ShardingPlan"):
             raise ShardingError(
                 f"The second argument is a model's ShardingPlan, not a {type(plan).__name__}. Give a "
                 "Layout its shape with shape=, and make a load plan with pk.plan_load(source, target)."
             )
-        if not _is_module(subject):
+        if not is_a(subject, "Module"):
             raise ShardingError(f"A ShardingPlan goes with an nn.Module, not a {type(subject).__name__}.")
         return plan.specs(subject)
     if isinstance(subject, Source | LoadPlan):
@@ -36,18 +44,18 @@ def resolve(subject: object, plan: Any = None) -> Subject:
         from parakit.checkpoint.opening import open_checkpoint
 
         return open_checkpoint(subject)
-    if isinstance(subject, TensorSpec) or is_tensor(subject):
+    if isinstance(subject, TensorSpec) or is_a(subject, "Tensor"):
         return ModelSpecs({"tensor": single_spec(subject)})
-    if _is_module(subject) or (isinstance(subject, Mapping) and _holds_live_values(subject)):
+    if is_a(subject, "Module") or (isinstance(subject, Mapping) and _holds_live_values(subject)):
         from parakit.tensors.describe import specs_of
 
         return specs_of(subject)
     if isinstance(subject, Mapping):
         return ModelSpecs.flatten(subject)
-    if _is_sharding_plan(subject):
+    if is_a(subject, "ShardingPlan"):
         raise ShardingError("A ShardingPlan needs its model: pass the model first, then the plan.")
     kind = type(subject).__name__
-    if isinstance(subject, Mesh | Layout | DryRun) or is_record(subject):
+    if isinstance(subject, Mesh | Layout | DryRun) or is_a(subject, "CollectiveRecord"):
         raise ShardingError(f"The explorer browses tensors, and a {kind} has none. Draw it with pk.show.")
     raise ShardingError(
         f"Cannot draw a value of type {kind}. Pass a load plan, a save plan, a checkpoint or its path, "
@@ -67,30 +75,16 @@ def single_spec(subject: Any, shape: Sequence[int] | None = None) -> TensorSpec:
     return spec_of(subject)
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_a(value: object, name: str) -> bool:
     """`isinstance` that imports nothing: no value is of a class whose module was never imported."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_tensor(value: object) -> bool:
-    return _is_instance(value, "torch", "Tensor")
-
-
-def is_record(value: object) -> bool:
-    return _is_instance(value, "parakit.cluster.protocol.record", "CollectiveRecord")
-
-
-def _is_module(value: object) -> bool:
-    return _is_instance(value, "torch.nn", "Module")
-
-
-def _is_sharding_plan(value: object) -> bool:
-    return _is_instance(value, "parakit.sharding.plan.sharding_plan", "ShardingPlan")
+    return isinstance(value, getattr(sys.modules.get(HOMES[name]), name, ()))
 
 
 def _holds_live_values(nested: Mapping[Any, object]) -> bool:
     return any(
-        is_tensor(value) or _is_module(value) or (isinstance(value, Mapping) and _holds_live_values(value))
+        is_a(value, "Tensor")
+        or is_a(value, "Module")
+        or (isinstance(value, Mapping) and _holds_live_values(value))
         for value in nested.values()
     )
 

@@ -24,6 +24,16 @@ _CLASHES = """(root) => [...root.querySelectorAll("svg")].flatMap((drawing) => {
     ]);
 })"""
 
+_CUT = """(root) => {
+    const { right } = root.getBoundingClientRect();
+    const inHtml = [...root.querySelectorAll(".pk-header *, .pk-main *:not(svg *, .pk-code, .pk-code *)")];
+    const isClipped = (element) =>
+        getComputedStyle(element).overflowX !== "visible" && element.scrollWidth > element.clientWidth + 1;
+    const isCut = (element) => element.getBoundingClientRect().right > right || isClipped(element);
+    const shortened = [...root.querySelectorAll(".pk-axis")].filter((name) => name.textContent.includes("…"));
+    return [...inHtml.filter(isCut), ...shortened].map((element) => element.textContent.slice(0, 60));
+}"""
+
 
 def point_at(root, panel, down, across=0.5, *, click=True):
     """Clicks or hovers the place at these fractions of a tensor's picture."""
@@ -72,6 +82,11 @@ def labels_of(root, panel):
     """The visible labels of a panel's boxes."""
     labels = root.locator(f"[data-panel={panel}] .pk-label:not(.pk-covered) text:first-of-type")
     return labels.all_text_contents()
+
+
+def cut_text(root):
+    """What ends in an ellipsis, reaches past the explorer's edge, or needs scrolling sideways."""
+    return root.evaluate(_CUT)
 
 
 def clashing_labels(root):

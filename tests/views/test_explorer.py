@@ -7,6 +7,7 @@ import pytest
 
 import parakit as pk
 from parakit.views.folding import fold
+from parakit.views.widget.entries import read_mesh
 from tests.views.examples import HOSTILE_NAMES, SMOLLM2, decoder, misfit, oddities, resharding
 
 SQUARE = pk.Mesh(dp=2, tp=2)
@@ -19,10 +20,20 @@ def explorer():
     return pk.explore(resharding(SQUARE, SQUARE, SMALL))
 
 
-def target_of(explorer):
+def run_code(explorer):
     names = {}
     exec(explorer.code, names)
-    return names["target"]
+    return names
+
+
+def target_of(explorer):
+    return run_code(explorer)["target"]
+
+
+def facts_of(plan):
+    """Everything that a load does, down to the order of its reads and their files."""
+    reads = [(read, plan.file_of(read)) for rank in range(plan.world_size) for read in plan.reads(rank)]
+    return list(plan.target.items()), plan.target.ties, plan.problems, reads
 
 
 def ask(explorer, *question):
@@ -52,9 +63,69 @@ def test_a_layout_applies_to_its_scope_and_the_code_gives_the_same_plan(explorer
     plan = explorer.plan
     assert sum(spec != before[name] for name, spec in plan.target.items()) == count
     assert plan.target[UP].layout == pk.Layout(SQUARE, None, ("dp", "tp"))
-    again = pk.plan_load(plan.source, target_of(explorer))
-    assert (again.target, again.target.ties) == (plan.target, plan.target.ties)
-    assert sorted(again.reads(3)) == sorted(plan.reads(3))
+    assert facts_of(run_code(explorer)["plan"]) == facts_of(plan)
+
+
+@pytest.mark.parametrize("options", [{}, {"cast": True}, {"keys": ["fine"]}, {"cast": True, "keys": ()}])
+@pytest.mark.parametrize("mesh", [None, "dp=2"])
+def test_the_code_keeps_the_options_of_the_plan(options, mesh):
+    explorer = pk.explore(pk.plan_load(misfit().source, misfit().target, **options))
+    if mesh:
+        explorer.set_mesh(mesh)
+    assert facts_of(run_code(explorer)["plan"]) == facts_of(explorer.plan)
+
+
+def test_the_code_keeps_a_models_key_and_who_writes_which_replica():
+    def model(mesh):
+        spec = pk.TensorSpec((64, 200), "float32", pk.Layout(mesh, "dp"))
+        layer = {"before": spec, "experts": {n: {"w": spec} for n in range(3)}, "mean": spec}
+        flat = pk.ModelSpecs.flatten({"layers": dict.fromkeys([0, 1, 10, 2], layer)})
+        return pk.ModelSpecs(flat, buffers=["layers.1.mean"])
+
+    other = pk.TensorSpec((8,), "int64", pk.Layout(SQUARE))
+    saved = pk.plan_save({"model": model(SQUARE), "other": other}, whole=["other"])
+    plan = pk.plan_load(saved, {"model": model(pk.Mesh(dp=3))})
+    explorer = pk.explore(plan)
+    assert facts_of(run_code(explorer)["plan"]) == facts_of(plan)
+    assert explorer.code.count("pk.TensorSpec") == 7
+    again = run_code(pk.explore(saved))["plan"]
+    assert [again.writes(rank) for rank in range(4)] == [saved.writes(rank) for rank in range(4)]
+
+
+def test_a_layout_edit_survives_a_mesh_that_lacks_its_axes(explorer):
+    explorer.set_layout(UP, "None, (dp, tp)")
+    edited = explorer.plan.target
+    for other, layout in [(pk.Mesh(dp=3), (None, "dp")), (pk.Mesh(fsdp=2), ("fsdp",))]:
+        explorer.set_mesh(other)
+        assert explorer.plan.target[UP].layout == pk.Layout(other, *layout)
+    explorer.set_mesh(SQUARE)
+    assert explorer.plan.target == edited
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dp=2 x tp=3",
+        "dp=2xtp=3",
+        "dp = 2 X tp = 3",
+        "dp=2 * tp=3",
+        "dp=2; tp=3",
+        "{'dp': 2, 'tp': 3}",
+        "pk.Mesh(dp=2, tp=3)",
+    ],
+)
+def test_a_mesh_may_be_typed_in_any_usual_way(text):
+    assert read_mesh(text) == pk.Mesh(dp=2, tp=3)
+
+
+def test_an_axis_may_be_named_x():
+    assert read_mesh("y=2 x x=3 xs=4") == pk.Mesh(y=2, x=3, xs=4)
+
+
+@pytest.mark.parametrize("name", ["new_name", "grown", "narrowed", "old_name"])
+def test_a_figure_says_that_nothing_is_read_of_a_tensor_with_a_problem(name):
+    assert "; nothing is read" in str(pk.show(misfit(), tensor=name, rank=1, display=False))
+    assert "nothing is read" not in str(pk.show(misfit(), tensor="fine", rank=1, display=False))
 
 
 def test_ties_and_optimizer_state_follow_an_edited_layout():
@@ -77,11 +148,12 @@ def test_an_edit_keeps_what_the_plan_allowed_and_what_it_refused():
 
 
 def test_the_code_holds_any_names_meshes_and_layouts():
-    specs = {name: pk.TensorSpec(spec.shape, spec.dtype, spec.layout) for name, spec in oddities().items()}
+    specs = oddities()
     odd_mesh = pk.TensorSpec((4,), "int8", pk.Layout(pk.Mesh({"class": 2, "a b": 1}), "class"))
     specs |= {f"{name}.{n}.{m}": odd_mesh for name in HOSTILE_NAMES for n in (0, 1, 5) for m in (2, 3)}
     specs |= dict.fromkeys(["gap.0.0", "gap.1.1", "gap.01.1"], odd_mesh)
-    assert target_of(pk.explore(specs)) == specs
+    specs |= {f"{i}.{j}.{k}.{n}.{{x}}": odd_mesh for i in "01" for j in "01" for k in "01" for n in "01"}
+    assert list(target_of(pk.explore(specs)).items()) == list(specs.items())
 
 
 @pytest.mark.parametrize(
@@ -192,7 +264,7 @@ def test_a_ranks_own_tensors_are_planned_as_a_load_reads_them(run_ranks, tmp_pat
     for subject in (checkpoint, pk.plan_load(checkpoint, pk.Layout(pk.Mesh(dp=3), "dp"))):
         explorer = pk.explore(subject)
         explorer.set_mesh(mesh)
-        plans += [explorer.plan, pk.plan_load(checkpoint, target_of(explorer))]
+        plans += [explorer.plan, run_code(explorer)["plan"]]
     for plan in plans:
         assert plan.problems == []
         own = [[(r.name, r.sizes) for r in plan.reads(rank) if r.name != "w"] for rank in range(ranks)]

@@ -8,7 +8,15 @@ from playwright.sync_api import expect
 import parakit as pk
 from parakit.geometry.text import format_bytes
 from tests.views.examples import HOSTILE_NAMES, LLAMA3_8B, SMOLLM2, decoder, misfit, oddities, resharding
-from tests.views.screen import clashing_labels, expected_rows, labels_of, open_tab, point_at, rows_of
+from tests.views.screen import (
+    clashing_labels,
+    cut_text,
+    expected_rows,
+    labels_of,
+    open_tab,
+    point_at,
+    rows_of,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -162,7 +170,11 @@ def test_problems_come_first(explore):
         open_tensor(root, problem.name)
         expect(root.locator(".pk-tensor-view .pk-notice")).to_contain_text(problem.detail)
         root.locator(".pk-tensor").first.press("ArrowDown")
-        expect(root.locator(".pk-summary")).to_contain_text("Rank 0")
+        expect(root.locator(".pk-summary")).to_contain_text(re.compile("Rank 0.*, but nothing is read"))
+        assert root.get_by_role("table", name="Pieces").count() == 0
+    open_tensor(root, "fine")
+    root.locator("[data-panel=Target]").press("ArrowDown")
+    expect(root.locator(".pk-summary")).to_contain_text("loads [0:4, 0:4]")
 
 
 def test_names_stay_text(explore):
@@ -213,6 +225,22 @@ def test_a_narrow_page_cuts_no_drawing_off(explore, plan):
         boxes = [drawing.bounding_box() for drawing in root.locator(".pk-pane svg").all()]
         assert [box["x"] + box["width"] <= frame["x"] + frame["width"] for box in boxes] == [True] * drawings
         assert clashing_labels(root) == []
+
+
+# A JupyterLab window of 900 px, with its file browser open, leaves an output 468 px.
+@pytest.mark.parametrize("width", [468, 570, 810])
+def test_no_column_or_legend_is_cut(explore, width):
+    large = resharding(pk.Mesh(pp=2, dp=64, tp=8), pk.Mesh(dp=96, tp=8), LLAMA3_8B)
+    experts = {"experts": oddities()["experts"]}
+    for subject in (large, pk.plan_load(experts, pk.Layout(pk.Mesh(dp=3), None, "dp")), large.source):
+        root = explore(subject, viewport={"width": width + 40, "height": 1000})
+        assert cut_text(root) == []
+        root.locator(".pk-tensor").last.press("ArrowDown")
+        expect(root.locator(".pk-summary")).to_contain_text("Rank")
+        assert (cut_text(root), clashing_labels(root)) == ([], [])
+        open_tab(root, "Cost")
+        root.get_by_role("group", name="Bytes by rank").press("ArrowRight")
+        assert (cut_text(root), clashing_labels(root)) == ([], [])
 
 
 def test_zooming_and_panning(explore):

@@ -1,3 +1,4 @@
+import importlib
 import itertools
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import parakit as pk
 from parakit.cluster.protocol.record import CollectiveEvent, CollectiveRecord
 from parakit.views.figures.picture import bundle
 from parakit.views.palette import INK, RANK_COLOURS, rank_colour
+from parakit.views.subjects import HOMES
 from tests.views.examples import HOSTILE_NAMES, LLAMA3_8B, misfit, oddities, resharding
 
 SQUARE = pk.Mesh(dp=2, tp=2)
@@ -244,3 +246,8 @@ def test_one_rank_alone_shows_a_dtensor_and_the_notebook_explores_the_ranks_mode
             "weight": 48,
             "bias": 12,
         }
+
+
+@pytest.mark.parametrize(("name", "module"), HOMES.items())
+def test_each_class_that_is_known_by_name_is_where_it_is_looked_for(name, module):
+    assert isinstance(getattr(importlib.import_module(module), name), type)

@@ -9,13 +9,11 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from parakit.cluster.display.listing import by_text
+from parakit.cluster.display.live_text import bar_lines, live_text
 from parakit.cluster.display.transcript import Folded, Transcript, fold, visible
 from parakit.cluster.protocol.cell_names import current_shell
-from parakit.cluster.protocol.messages import Output
 
-_LIVE_LINES = 200
-_LIVE_CHARACTERS = 20_000
+_LIVE_OUTPUTS = 200
 _FOLDING_SECONDS = 1.0
 _TERMINAL_STATUS_SECONDS = 30.0
 
@@ -40,14 +38,11 @@ class NotebookScreen:
         if self._seen == (self._transcript.version, status):
             return
         self._seen = (self._transcript.version, status)
-        folded = fold({rank: visible(each) for rank, each in self._transcript.snapshot(_LIVE_LINES).items()})
-        text = "".join(each.lines() for each in folded if each.output.kind != "display")
-        if len(text) > _LIVE_CHARACTERS:
-            text = "...\n" + text[-_LIVE_CHARACTERS:].partition("\n")[2]
-        text = f"{text}{_bar_lines(self._transcript)}{status}".rstrip("\n")
+        latest = {rank: visible(each) for rank, each in self._transcript.snapshot(_LIVE_OUTPUTS).items()}
+        text = live_text(latest, dict(self._transcript.bars), status)
         self._update("text", {"text/plain": text} if text else {})
-        displays = [each.output.data for each in folded if each.output.data]
-        self._update("display", displays[-1] if displays else {})
+        displays = fold({rank: [each for each in outputs if each.data] for rank, outputs in latest.items()})
+        self._update("display", (displays[-1].output.data if displays else None) or {})
 
     def finish(self) -> None:
         from IPython.display import publish_display_data
@@ -90,7 +85,7 @@ class TerminalScreen:
         elif now >= self._due:
             self.finish()
         if sys.stderr.isatty():
-            self._redraw(_bar_lines(self._transcript) + status)
+            self._redraw(bar_lines(dict(self._transcript.bars)) + status)
         elif "waiting" in status and now >= self._status_at:
             self._status_at = now + _TERMINAL_STATUS_SECONDS
             print(status, file=sys.stderr, flush=True)
@@ -110,11 +105,6 @@ class TerminalScreen:
             # Lines must not wrap, or the next redraw would erase too few.
             print(f"{erase}\x1b[?7l{text}\x1b[?7h", end="", file=sys.stderr, flush=True)
             self._live = text
-
-
-def _bar_lines(transcript: Transcript) -> str:
-    bars = by_text({rank: "\n".join(each) for rank, each in dict(transcript.bars).items() if each})
-    return "".join(Folded(tuple(ranks), Output("stderr", text)).lines() for text, ranks in bars.items())
 
 
 def _write(folded: Iterable[Folded]) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import sys
 from typing import Any
 
 from tqdm.std import tqdm
 
 from parakit.cluster.protocol.messages import Output
+from parakit.cluster.rank.output import notebook_bars
 from parakit.cluster.rank.output.capture import Capture
 
 _FINISHED = "{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}"
@@ -16,6 +18,7 @@ _FINISHED_WITHOUT_TOTAL = "{desc}{n_fmt}{unit}{postfix}"
 
 def redirect_bars(capture: Capture) -> None:
     """Takes over the drawing of every bar that would write to this rank's stdout or stderr."""
+    sys.modules["tqdm.notebook"] = vars(sys.modules["tqdm"])["notebook"] = notebook_bars
     display, clear, close = tqdm.display, tqdm.clear, tqdm.close
 
     def is_ours(bar: Any) -> bool:

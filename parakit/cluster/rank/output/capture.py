@@ -19,7 +19,7 @@ Name = Literal["stdout", "stderr"]
 _MOST_CHARACTERS = 300_000
 _LABEL_CHARACTERS = 10
 _MOST_DISPLAYS = 1000
-_TAIL_LINES = 10
+_TAIL_LINES, _LIVE_TAIL_LINES = 10, 2
 _LONGEST_HELD = 1 << 17
 _MOST_FILE_BYTES = 1 << 24
 # These many outputs a tick leave at once, so that a print just before a crash arrives. More are batched.
@@ -111,7 +111,8 @@ class Capture:
 
     def _send(self) -> None:
         unfinished = [_overwritten(stream.held)[-1000:] for stream in self.streams if stream.held]
-        live = [*(each.text for each in self._tail), *unfinished, *self.bars.values()]
+        latest = [each.text for each in self._tail][-_LIVE_TAIL_LINES:]
+        live = [*latest, *unfinished, *self.bars.values()]
         if self._active and (self._outputs or live != self._live):
             outputs, self._outputs, self._live = self._outputs, [], live
             self.link.send(Shown(outputs, live))

@@ -49,8 +49,10 @@ export function createApp(host) {
 
   let width = 0;
   const resizes = new ResizeObserver(() => {
-    if (!main.clientWidth || main.clientWidth === width) return;
+    if (main.clientWidth === width) return;
+    const wasHidden = !width;
     width = main.clientWidth;
+    if (plan && wasHidden) tree.mark(selection.tensor);
     if (plan) drawPane();
   });
   resizes.observe(main);
@@ -113,7 +115,9 @@ export function createApp(host) {
       // What the pane shows is no longer what was asked for, so it may not stay.
       const giveWay = () => mine === turn && put(waitingLine());
       const answer = question && (await ifSlow(plan.ask(...question), giveWay));
-      if (mine !== turn) return;
+      // A notebook hides the cells that are out of sight. The pane is drawn when this one is back.
+      if (!main.clientWidth) width = 0;
+      if (mine !== turn || !width) return;
       if (tab === "Problems") put(problemList(overview.problems, tensors, openTensor));
       else if (tab === "Code") put(codeView(answer));
       else if (tab === "Cost") {

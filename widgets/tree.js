@@ -108,7 +108,8 @@ export function createTree(openTensor) {
       if (top < list.scrollTop || bottom > list.scrollTop + list.clientHeight)
         list.scrollTop = top - list.clientHeight / 2;
     }
-    marked = name;
+    // A hidden list cannot scroll.
+    marked = list.clientHeight ? name : null;
   }
 
   function show(newFolds, newTensors) {

@@ -19,7 +19,7 @@ def test_lines_that_all_ranks_share_get_the_whole_view():
 def test_a_quiet_rank_is_not_crowded_out_by_one_long_print():
     outputs = {0: printed(["loss 3"]), 1: printed(["\n".join(["x" * 5000] * 500 + ["end"])])}
     lines = live_text(outputs, {}, "running").splitlines()
-    assert (lines[1], *lines[-2:]) == ("[rank 0] loss 3", "[rank 1] end", "running")
+    assert (lines[0], lines[2], lines[-1]) == ("running", "[rank 0] loss 3", "[rank 1] end")
     assert len(lines) <= 25
     assert max(map(len, lines)) < 250
 

@@ -150,6 +150,15 @@ def test_a_selection_from_python_is_drawn(root):
     assert rows_of(root, "Pieces") == expected_rows(smollm2(pk.Mesh(dp=3)), name, range(3), chunk=1)
 
 
+def test_a_plan_that_changed_while_its_cell_was_hidden_is_drawn_when_it_is_back(root):
+    hide = "(root, hidden) => { root.closest('.jp-Cell').style.display = hidden ? 'none' : '' }"
+    root.evaluate(hide, True)
+    run_in_kernel(root.page, "explorer.set_mesh('dp=2')")
+    expect(root.locator(".pk-meshes")).to_have_text("dp=2 × tp=2→dp=2")
+    root.evaluate(hide, False)
+    expect(root.locator("[data-panel=Target]").get_by_text("288 × 1,536")).to_have_count(2)
+
+
 def test_keys_stay_in_the_widget(root):
     root.locator("[data-panel=Target]").focus()
     for key in ("ArrowDown", "ArrowDown", "0", "0", "d", "d"):

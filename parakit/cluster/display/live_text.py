@@ -10,11 +10,14 @@ from parakit.cluster.protocol.messages import Output
 
 _MOST_LINES = 24
 _WIDEST = 200
-_CUT = "… the latest lines of each rank. The rest follow when the cell ends.\n"
+_CUT = "… each rank's latest lines, until the cell ends:\n"
 
 
 def live_text(outputs: Mapping[int, Sequence[Output]], bars: Mapping[int, Sequence[str]], status: str) -> str:
-    """As many of each rank's latest lines as fit, and at least one; then the bars and the status."""
+    """The bars and the status; then as many of each rank's latest lines as fit, and at least one.
+
+    A notebook does not scroll after a growing output, so only its top is sure to be in sight.
+    """
     lines = {rank: _last_lines(each) for rank, each in outputs.items()}
     progress = f"{bar_lines(bars)}{status}".rstrip("\n")
     room, most = _MOST_LINES - len(progress.splitlines()), max(map(len, lines.values()), default=0)
@@ -27,9 +30,7 @@ def live_text(outputs: Mapping[int, Sequence[Output]], bars: Mapping[int, Sequen
     while count < most and len(more := last(count + 1)) <= room:
         count, shown = count + 1, more
     text = (_CUT * (count < most) + "".join(each.lines() for each in shown)).rstrip("\n")
-    # With more ranks than a screen has lines, the end of the view is out of sight.
-    parts = (text, progress) if len(shown) <= _MOST_LINES else (progress, text)
-    return "\n".join(filter(None, parts))
+    return "\n".join(filter(None, (progress, text)))
 
 
 def bar_lines(bars: Mapping[int, Sequence[str]]) -> str:

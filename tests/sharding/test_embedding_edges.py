@@ -3,7 +3,6 @@
 import copy
 import itertools
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -118,11 +117,10 @@ def test_a_torch_optimizer_skips_no_table_on_another_rank(run_ranks):
         plain = nn.ModuleList(nn.Embedding(9, 4) for _ in range(3)).double()
         styles = {"0": pk.Tablewise(1), "1": pk.Tablewise(0), "2": pk.Rowwise("dp")}
         tables = pk.shard(copy.deepcopy(plain), pk.ShardingPlan(pk.Mesh(dp=2), styles, batch="dp"))
-        train(tables, foreach=True)
-        train(plain)
+        for flavour in ("foreach", "fused"):
+            train(tables, **{flavour: True})
+            train(plain)
         for table, whole in zip(tables, plain, strict=True):
             assert_pieces(table.weight, whole.weight.detach())
-        with pytest.raises(pk.ShardingError, match=r"fused Adam.*Use pk\.ShardedOptimizer"):
-            train(tables, fused=True)
 
     run_ranks(2, check)

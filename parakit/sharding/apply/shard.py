@@ -15,12 +15,12 @@ from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count, format_ranks
 from parakit.sharding.apply.meta import FilledCheck
 from parakit.sharding.apply.start_values import Init, as_kind_of, start_values, valueless_copy
-from parakit.sharding.checks.lockstep import Lockstep
 from parakit.sharding.parallel.collectives import Axis
 from parakit.sharding.parallel.data import unsynchronised
 from parakit.sharding.parallel.data.fsdp import apply_fsdp
 from parakit.sharding.parallel.data.reduction import reduce_gradients
 from parakit.sharding.parallel.embeddings import tables
+from parakit.sharding.parallel.lockstep import Lockstep
 from parakit.sharding.parallel.marks import mark
 from parakit.sharding.parallel.pieces import laid_out_like
 from parakit.sharding.parallel.resharding import OutputLayout, gather_for_use
@@ -32,8 +32,8 @@ from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.plan.sharding_plan import ShardingPlan
 from parakit.sharding.plan.styles import Tablewise
 from parakit.sharding.plan.units import has_forward
-from parakit.sharding.training.loss_scaling import share_overflows
-from parakit.sharding.training.stale import mark_replaced
+from parakit.sharding.stale import mark_replaced
+from parakit.sharding.training.stock import support_stock_training
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 from parakit.tensors.dtensor import from_local, local_part
 from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather_values, group_of
@@ -67,7 +67,7 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     _place_tensors(resolved, pieces)
     _wrap_modules(resolved)
     reduce_gradients(resolved)
-    share_overflows()
+    support_stock_training()
     if valueless:
         _guard_blanks(resolved, valueless)
     if plan.batch_axes:
@@ -196,7 +196,7 @@ def _wrap_modules(resolved: Resolved) -> None:
     for module in resolved.recomputed:
         wrap_forward(module, recomputed)
     if (axes := resolved.lockstep_axes()) and has_forward(model):
-        wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes, pairings))
+        wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes))
 
 
 def _split_layers(resolved: Resolved) -> dict[nn.Module, SplitLinear]:

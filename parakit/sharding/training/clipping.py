@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parakit.errors import ShardingError
 from parakit.geometry.spec import TensorSpec, shards_of
-from parakit.sharding.training.stale import trained_parameter
+from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed, spec_of
 from parakit.tensors.dtensor import reduce_partial

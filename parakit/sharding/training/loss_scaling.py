@@ -7,23 +7,19 @@ first gradient. The others would step, and go on with another scale.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 import torch.distributed as dist
 from torch import Tensor
 
 from parakit.sharding.training.clipping import sharing_ranks
-from parakit.tensors.compat.dtensor import handle_unscaling, local_tensor
+from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.groups import default_device, group_of
 
 
-@cache
-def share_overflows() -> None:
-    """From now on, an overflow on one rank counts for all that share the gradients."""
-    handle_unscaling(_unscale)
-
-
-def _unscale(unscale: Callable[..., None], grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:
+def unscale_together(
+    unscale: Callable[..., None], grads: list[Tensor], found_inf: Tensor, factor: Tensor
+) -> None:
+    """An overflow on one rank counts for all that share the gradients."""
     if held := [local for local in map(local_tensor, grads) if local.numel()]:
         unscale(held, found_inf, factor)
     if len(ranks := sharing_ranks(grads)) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from parakit.errors import ShardingError
 from parakit.sharding.parallel.pieces import laid_out_like
-from parakit.sharding.training.stale import trained_parameter
+from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed, layout_of
 from parakit.tensors.dtensor import full_tensor, local_part, reshard_unchecked
@@ -127,15 +128,6 @@ class ShardedOptimizer(optim.Optimizer):
                             self.state.pop(param, None)
         return loss
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients."""
-        # One by one: torch's foreach does nothing on a rank that holds none of the first parameter.
-        defaults, self.defaults = self.defaults, {**self.defaults, "foreach": False, "fused": False}
-        try:
-            super().zero_grad(set_to_none)
-        finally:
-            self.defaults = defaults
-
     def _step(self, groups: list[tuple[Group, list[Tensor]]]) -> None:
         take = local_tensor if self._elementwise else full_tensor
         stand_ins, state = {}, defaultdict[Tensor, Any](dict)
@@ -196,6 +188,12 @@ class ShardedOptimizer(optim.Optimizer):
         return super().__repr__().replace(" (", f" of {self.optimizer_class.__name__} (", 1)
 
 
+def fails_on_dtensors(optimizer_class: type[optim.Optimizer]) -> bool:
+    """Whether this is one of torch's optimizers whose steps use operations that DTensor lacks."""
+    return optimizer_class in (optim.LBFGS, optim.Rprop) or _is_elementwise(optimizer_class) is False
+
+
+@cache
 def _is_elementwise(optimizer_class: type[optim.Optimizer]) -> bool | None:
     """None for a class that is not torch's and has a step of its own."""
     for names, answer in ((_ELEMENTWISE, True), (_PER_PARAMETER, False)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 
 __all__ = [
     "StridedShard",
-    "handle_unscaling",
     "is_sharded_tensor",
     "local_tensor",
     "make_dtensor",
@@ -46,13 +45,6 @@ def make_dtensor(
     spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(size, stride, local.dtype))
     empty = local.detach().new_empty((0,) * max(1, len(size)))
     return DTensor(empty, spec, requires_grad=local.requires_grad)
-
-
-def handle_unscaling(handler: Callable[..., None]) -> None:
-    """Has GradScaler call `handler(operation, grads, found_inf, factor)` for a list with a DTensor in it."""
-    unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-    handlers[unscale] = lambda op, args, kwargs: handler(op, *args)
 
 
 def is_sharded_tensor(value: Any) -> bool:

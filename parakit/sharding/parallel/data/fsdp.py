@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from parakit.sharding.plan.resolved import Resolved
-from parakit.sharding.training.stale import trained_parameter
+from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.autograd import is_view
 from parakit.tensors.compat.fsdp import hook_as_output, replicate_unit
 from parakit.tensors.groups import device_mesh

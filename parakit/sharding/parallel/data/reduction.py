@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from parakit.sharding.checks.usage import Usage
 from parakit.sharding.parallel.collectives import Axis
+from parakit.sharding.parallel.data.sparse import sum_sparse
+from parakit.sharding.parallel.data.usage import Usage
 from parakit.sharding.parallel.marks import mark
 from parakit.sharding.parallel.pieces import laid_out_like
 from parakit.sharding.plan.resolved import Placed, Resolved
-from parakit.sharding.training.stale import mark_gathered, trained_parameter
+from parakit.sharding.stale import mark_gathered, trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 
 _ATTRIBUTE = "_parakit_reduced"
@@ -85,8 +86,10 @@ class Reducer:
         if self._axis is None and self._scale == 1:
             return None
         local = local_tensor(grad) * self._scale
+        if self._axis is not None and local.is_sparse:
+            return sum_sparse(self.placed.current(), local, self._axis.group)
         if self._axis is not None:
-            local = local.coalesce() if local.is_sparse else local.contiguous()
+            local = local.contiguous()
             dist.all_reduce(local, group=self._axis.group)
         return laid_out_like(grad, local)
 

@@ -12,7 +12,6 @@ from parakit.geometry.mesh import Mesh
 from parakit.geometry.text import format_ranks
 from parakit.sharding.parallel.embeddings.lookup import Lookup
 from parakit.sharding.parallel.embeddings.share import Share, Table, spanned_axes
-from parakit.sharding.parallel.embeddings.stepping import watch_optimizers
 from parakit.sharding.plan.styles import Colwise, Style, Tablewise
 
 _REFUSED_OPTIONS = {
@@ -64,8 +63,6 @@ def shard_table(
     Its gradient is `grad_scale` times the sum over those `batch` axes that the lookup spans.
     """
     assert is_table(module)
-    if isinstance(style, Tablewise):
-        watch_optimizers()
     module.forward = Lookup(Share(name, module, style, mesh, batch, grad_scale))  # type: ignore[method-assign]
 
 

@@ -6,7 +6,6 @@ import torch
 
 from parakit.errors import ShardingError
 from parakit.sharding.parallel.collectives import Axis
-from parakit.sharding.parallel.tensor.trial import RUNNING
 from parakit.tensors import recovery
 from parakit.tensors.compat.autograd import after_backward, in_backward
 from parakit.tensors.groups import default_device, gather_values
@@ -34,7 +33,7 @@ class Usage:
 
     def note_call(self, index: int, *_: object) -> None:
         """A forward pre-hook for a unit."""
-        if torch.is_grad_enabled() and RUNNING.get() is None:
+        if torch.is_grad_enabled():
             self._in_order.append(index)
 
     def note_gradient(self, index: int, has_own_collective: bool) -> None:

@@ -4,30 +4,46 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import operator
 import os
 import textwrap
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from parakit.cluster.arguments import Ranks, chosen_ranks, expression_of, settings_of, whole_number
+from parakit.cluster.controller.conversation import Keyboard
 from parakit.cluster.controller.diagnosis import ClusterStatus
+from parakit.cluster.controller.failed_cell import FailedCell
+from parakit.cluster.controller.hub import is_on_hub
+from parakit.cluster.controller.probes import Stacks
 from parakit.cluster.controller.session import Session
+from parakit.cluster.display.metrics import Metrics
 from parakit.cluster.launching.launcher import Launcher
 from parakit.cluster.launching.local import LocalLauncher
 from parakit.cluster.protocol.cell_names import current_cell
 from parakit.cluster.protocol.record import CollectiveRecord
-from parakit.cluster.protocol.requests import CallFunction, Execute, Pull, Push, Request, Settings, Specs
+from parakit.cluster.protocol.requests import (
+    CallFunction,
+    Execute,
+    Pull,
+    PullLocals,
+    Push,
+    ReleaseFrames,
+    Request,
+    Resume,
+    Settings,
+    Specs,
+)
 from parakit.cluster.protocol.shipping import pack
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_count
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from parakit.geometry.spec import ModelSpecs
 
 Device = Literal["auto", "cpu", "cuda"]
-Ranks = int | Iterable[int] | None
 
 _open: weakref.WeakValueDictionary[int, Cluster] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -40,6 +56,16 @@ def newest_cluster() -> Cluster:
     for _, cluster in sorted(_open.items(), reverse=True):
         return cluster
     raise ParakitError("There are no ranks to run this on. Start some first: cluster = pk.Cluster(4)")
+
+
+def last_failed_cluster() -> Cluster | None:
+    """The open cluster whose ranks hold the frames of the latest failure."""
+    failed = [each for each in _open.values() if each._sessions and session_of(each).failed_cell.ranks]
+    return max(failed, key=lambda each: session_of(each).failed_cell.when, default=None)
+
+
+def session_of(cluster: Cluster) -> Session:
+    return cluster._live()
 
 
 class Cluster:
@@ -70,7 +96,7 @@ class Cluster:
         guard: bool = True,
         threads: int | None = None,
     ) -> None:
-        self._start(LocalLauncher(), _settings(world_size, device, share_gpu, guard, threads))
+        self._start(LocalLauncher(), settings_of(world_size, device, share_gpu, guard, threads))
 
     @classmethod
     def attach(
@@ -92,7 +118,7 @@ class Cluster:
         """
         from parakit.cluster.launching.remote import RemoteLauncher
 
-        settings = _settings(world_size, device, share_gpu, guard, threads)
+        settings = settings_of(world_size, device, share_gpu, guard, threads)
         cluster = cls.__new__(cls)
         cluster._start(RemoteLauncher(address, secret_file, timeout), settings)
         return cluster
@@ -109,7 +135,8 @@ class Cluster:
         """
         if not isinstance(code, str):
             raise ParakitError(f"execute() takes code as text, not {code!r}. For a function, use run().")
-        self._live().submit(self._chosen(ranks), Execute(textwrap.dedent(code), self._name_cell()))
+        request = Execute(textwrap.dedent(code), self._name_cell(), pausable=not wait)
+        self._live().submit(chosen_ranks(ranks, self.world_size), request, in_background=not wait)
         if wait:
             self.wait()
 
@@ -142,21 +169,28 @@ class Cluster:
             raise
         self._ask(ranks, Push(parcel))
 
-    def pull(self, expression: str, *, ranks: Ranks = None, whole: bool = False) -> Any:
+    def pull(
+        self, expression: str, *, ranks: Ranks = None, whole: bool = False, frame: int | None = None
+    ) -> Any:
         """The value of a variable or an expression, as a list by rank. A DTensor gives its local part.
 
         With `whole=True` it is one value instead: the lowest rank's, with each DTensor in it assembled.
+        With `frame=0` it is evaluated where the last failed cell broke off, and with 1 in the caller of that.
         """
         from parakit.cluster.controller.results import local_value, whole_value
 
-        parcels = self._ask(ranks, Pull(_expression(expression), whole))
+        if frame is not None:
+            frame, ranks = whole_number(frame, "frame", 0), chosen_ranks(ranks, self.world_size)
+            for rank in ranks:
+                self._live().failed_cell.choose((rank,))
+        parcels = self._ask(ranks, Pull(expression_of(expression), whole, frame))
         return whole_value(parcels) if whole else list(map(local_value, parcels))
 
     def specs(self, expression: str) -> ModelSpecs:
         """The specs of a model, a tensor or a nested state on the ranks, for `pk.show` and `pk.explore`."""
         from parakit.cluster.controller.results import merge_specs
 
-        return merge_specs(self._ask(None, Specs(_expression(expression))))
+        return merge_specs(self._ask(None, Specs(expression_of(expression))))
 
     def collectives(self) -> CollectiveRecord:
         """The collectives of the last cell or `run`, whether it went well or not."""
@@ -168,15 +202,79 @@ class Cluster:
         """What each rank is doing, and who waits for whom. Any thread may ask, at any time."""
         return self._live().status()
 
+    def debug(self, rank: Ranks = None, *, commands: Iterable[str] | None = None) -> None:
+        """Opens IPython's debugger where the last failed cell broke off, as `%debug` does.
+
+        `rank` defaults to the one at fault, and `rank 2` at the prompt goes to another. `commands` are typed
+        in your place.
+        """
+        keyboard = Keyboard(commands.splitlines() if isinstance(commands, str) else commands)
+        self._live().debug(chosen_ranks(rank, self.world_size), keyboard)
+
+    def pull_locals(self, rank: Ranks = None, *, frame: int = 0) -> dict[str, Any]:
+        """The variables of the frame where the last failed cell broke off, on the rank at fault or another.
+
+        `frame=1` is its caller. A model, an optimizer and whatever cannot be pickled come as a short text.
+        """
+        from parakit.cluster.controller.results import local_value
+
+        chosen = self._live().failed_cell.choose(chosen_ranks(rank, self.world_size))
+        found = self._ask(chosen, PullLocals(whole_number(frame, "frame", 0)))[0]
+        return {name: each if isinstance(each, str) else local_value(each) for name, each in found.items()}
+
+    def release_frames(self) -> None:
+        """Frees what the last failure's frames hold. The next forward or backward that trains does so too."""
+        session = self._live()
+        self._ask(session.reachable(), ReleaseFrames())
+        session.failed_cell = FailedCell()
+
+    def metrics(self, *, clear: bool = False) -> pd.DataFrame:
+        """What `pk.log` has recorded: a row a call, with its `run` (the cell), `step`, `rank` and `time`.
+
+        It can be read while a cell runs, and outlasts `restart()`. `clear=True` then empties the log.
+        """
+        return self._metrics.to_frame(clear=clear)
+
+    def stacks(self) -> Stacks:
+        """Where each rank and its threads are right now, as text by rank. It does not disturb a cell."""
+        return self._live().stacks()
+
+    def memory(self) -> pd.DataFrame:
+        """Each rank's bytes now: `host` and `host_peak`; on GPUs `gpu`, `gpu_peak` and `gpu_reserved`."""
+        import pandas as pd
+
+        found = self._live().memory()
+        return pd.DataFrame(list(found.values()), index=pd.Index(found, name="rank"), dtype="Int64")
+
+    def pause(self, timeout: float = 600) -> int | None:
+        """Holds a `--no-wait` cell on all its ranks after the same optimizer step, and lets other cells run.
+
+        It returns how many steps the cell has taken, or None if it ended first.
+        """
+        return self._live().pause(timeout)
+
+    def resume(self, *, wait: bool = False) -> None:
+        """Lets a paused cell go on: in the background again, or with `wait=True` until it ends."""
+        if paused := tuple(self._live().hub.paused):
+            self._live().submit(paused, Resume(go_on=True), in_background=not wait)
+        if wait:
+            self.wait()
+
+    def stop(self, timeout: float = 600) -> int | None:
+        """Ends a `--no-wait` cell without an error, where `pause` holds it. It returns what `pause` does."""
+        if (step := self.pause(timeout)) is not None:
+            self._ask(tuple(self._live().hub.paused), Resume(go_on=False))
+        return step
+
     def restart(self, world_size: int | None = None) -> None:
         """Replaces the ranks by fresh ones, with no variables: as many as before, or `world_size`."""
         if self._closed:
             self._live()
-        size = self.world_size if world_size is None else _count(world_size, "world_size")
+        size = self.world_size if world_size is None else whole_number(world_size, "world_size")
         self._launcher.check(size)
         self._end_session()
         self._settings = dataclasses.replace(self._settings, world_size=size)
-        self._sessions.append(Session(self._launcher, self._settings))
+        self._sessions.append(Session(self._launcher, self._settings, self._metrics))
 
     def close(self) -> None:
         """Ends the ranks. Idle ones may first finish their threads, such as a background save."""
@@ -206,10 +304,11 @@ class Cluster:
         self._launcher, self._settings, self._closed = launcher, settings, False
         self._sessions: list[Session] = []  # At most one. The finalizer shares the list.
         self._cells: dict[str | None, int] = {}
+        self._metrics = Metrics()
         self._serial = next(_serials)
         self._finalizer = weakref.finalize(self, _shut_down, launcher, self._sessions, os.getpid())
         try:
-            self._sessions.append(Session(launcher, settings))
+            self._sessions.append(Session(launcher, settings, self._metrics))
         except BaseException:
             self._finalizer()
             raise
@@ -218,7 +317,9 @@ class Cluster:
 
     def _end_session(self) -> None:
         if self._sessions:
-            self._sessions.pop().close().result()
+            session = self._sessions.pop()
+            session.close().result()
+            self._launcher.note_lost(session.hub.lost_hosts)
 
     def _live(self) -> Session:
         if self._closed:
@@ -229,20 +330,8 @@ class Cluster:
 
     def _ask(self, ranks: Ranks, request: Request) -> list[Any]:
         session = self._live()
-        session.submit(self._chosen(ranks), request)
+        session.submit(chosen_ranks(ranks, self.world_size), request)
         return session.wait()
-
-    def _chosen(self, ranks: Ranks) -> tuple[int, ...]:
-        everyone = range(self.world_size)
-        if ranks is None:
-            return tuple(everyone)
-        try:
-            chosen = set(map(operator.index, ranks if isinstance(ranks, Iterable) else [ranks]))
-        except TypeError:
-            chosen = set()
-        if not chosen or not chosen <= set(everyone):
-            raise ParakitError(f"Cannot run on ranks {ranks!r}: choose from 0 to {self.world_size - 1}.")
-        return tuple(sorted(chosen))
 
     def _name_cell(self) -> str:
         """A name for tracebacks that no earlier cell has, so that old functions keep their source."""
@@ -253,34 +342,11 @@ class Cluster:
         return prompt if count == 1 else f"{prompt} #{count}"
 
 
-def _settings(world_size: int, device: str, share_gpu: bool, guard: bool, threads: int | None) -> Settings:
-    if device not in ("auto", "cpu", "cuda"):
-        raise ParakitError(f"device must be 'auto', 'cpu' or 'cuda', not {device!r}.")
-    if share_gpu and device == "cpu":
-        raise ParakitError("share_gpu=True contradicts device='cpu'. Leave one out.")
-    threads = None if threads is None else _count(threads, "threads")
-    return Settings(_count(world_size, "world_size"), device, share_gpu, guard, threads)
-
-
-def _count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ParakitError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return operator.index(value)
-
-
-def _expression(text: str) -> str:
-    if not isinstance(text, str):
-        raise ParakitError(
-            f"Name the ranks' value in a string, as in 'model', not by a {type(text).__name__}."
-        )
-    return text.strip()
-
-
 def _shut_down(launcher: Launcher, sessions: list[Session], owner_pid: int) -> None:
     if os.getpid() != owner_pid:  # A fork of the notebook has no say over its ranks.
         return
     launcher.close()
     while sessions:
         closing = sessions.pop().close()
-        if threading.current_thread().name != "parakit-hub":  # The collector can run there too.
+        if not is_on_hub():  # The collector can run there too.
             closing.result()

@@ -42,7 +42,7 @@ FAULTS = {
     "gloo refuses one": ("dist.gather(x, None if rank else [torch.ones(5)] * 4)", "gloo failed on rank 0"),
     "exit": ("if rank == 2: raise SystemExit(3)\ndist.barrier()", "rank 2 raised SystemExit: 3"),
     "syntax": ("def broken(:", "ranks 0–3 raised SyntaxError"),
-    "input": ("input('Which? ') if rank == 1 else dist.barrier()", "EOFError: Ranks have no keyboard"),
+    "input": ("input('Which? ') if rank == 1 else dist.barrier()", "EOFError: Nobody can answer"),
     "others catch": ("1 / rank\ntry: dist.barrier()\nexcept Exception: x += 1", "rank 0 raised"),
 }
 

@@ -14,9 +14,21 @@ from typing import Any, TypeVar
 from parakit.cluster.controller.collectives import Collectives
 from parakit.cluster.controller.diagnosis import ClusterStatus, status_of
 from parakit.cluster.controller.job import Job
+from parakit.cluster.controller.probes import Probes
 from parakit.cluster.controller.referee import Referee
+from parakit.cluster.display.metrics import Metrics
 from parakit.cluster.display.transcript import Transcript
 from parakit.cluster.launching.launcher import Connections
+from parakit.cluster.protocol.debugging import (
+    AtStepEnd,
+    LeftDebugger,
+    Logged,
+    PauseVerdict,
+    ProbeAnswer,
+    Prompt,
+    StepsSoFar,
+    Typed,
+)
 from parakit.cluster.protocol.messages import Activity, Exit, Gate, GateAnswer, Outcome, Shown
 from parakit.cluster.protocol.requests import Request, Run, Settings
 from parakit.cluster.protocol.wire import Peer
@@ -43,11 +55,26 @@ def on_hub(work: Coroutine[Any, Any, Value]) -> Future[Value]:
     return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
+def call_on_hub(function: Callable[..., Value], *args: Any) -> Value:
+    async def call() -> Value:
+        return function(*args)
+
+    return on_hub(call()).result()
+
+
+def is_on_hub() -> bool:
+    try:
+        return asyncio.get_running_loop() is _loop()
+    except RuntimeError:
+        return False
+
+
 class Hub:
     """Routes each message of the ranks to the part that handles it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.settings, self.probes = settings, Probes(self.send)
+        self.paused: dict[int, int] = {}  # the ranks whose cell waits to be resumed, and after which step
         self.refusal: str | None = None  # why collectives are refused until a restart
         self.deaths: dict[int, Exit] = {}
         self.unresponsive: set[int] = set()
@@ -64,6 +91,12 @@ class Hub:
             Gate: self._on_gate,
             Outcome: self._on_outcome,
             Exit: self._on_exit,
+            Prompt: self._on_prompt,
+            LeftDebugger: self._on_left_debugger,
+            StepsSoFar: self._on_steps_so_far,
+            AtStepEnd: self._on_step_end,
+            ProbeAnswer: self.probes.on_answer,
+            Logged: lambda rank, logged: metrics.add(rank, logged.rows),
             **self._collectives.handlers,
         }
         self._closed = False
@@ -106,11 +139,26 @@ class Hub:
             self.job.interrupt()
             self.job.review()
 
+    async def take_prompt(self, transcript: Transcript) -> tuple[int, Prompt] | None:
+        """The prompt to show now, if any. The output that follows it goes into this transcript."""
+        job = self.job
+        if job and (found := job.prompts.take(self._referee.busy, stopping=job.failed)):
+            job.transcript = transcript
+            return found
+        return None
+
     async def status(self) -> ClusterStatus:
         known = dict.fromkeys(range(self.settings.world_size), "idle")
+        known |= {rank: f"paused after step {step}" for rank, step in self.paused.items()}
         if self.job:
             known |= dict.fromkeys(self.job.outcomes, "finished")
             known |= {rank: f"running{self.job.places.get(rank, '')}" for rank in self._referee.running}
+            for rank, prompt in self.job.prompts.waiting.items():
+                doing = "stopped in the debugger" if prompt.kind == "debugger" else "waiting for input"
+                known[rank] = f"{doing}{self.job.places.get(rank, '')} (cluster.wait() shows the prompt)"
+            known |= {
+                rank: f"ready to pause after step {step}" for rank, step in self.job.pause.arrived.items()
+            }
         known |= dict.fromkeys(self.unresponsive, "does not respond")
         known |= {rank: death.cause for rank, death in self.deaths.items()}
         return status_of(self._referee, known, self.refusal)
@@ -124,6 +172,12 @@ class Hub:
             await asyncio.wait_for(asyncio.gather(*(ended.wait() for ended in self._ended)), 10)
         for peer in self._ranks + self._keepers:
             peer.close()
+
+    @property
+    def lost_hosts(self) -> list[int]:
+        """The ranks whose keeper never said how they ended, since it is gone too or cannot be reached."""
+        ended = {rank for rank, death in self.deaths.items() if death is not _LOST}
+        return sorted(set(range(len(self._ranks))) - ended)
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or f"{reason} Collectives are refused until you call cluster.restart()."
@@ -166,7 +220,32 @@ class Hub:
     def _on_outcome(self, rank: int, outcome: Outcome) -> None:
         if job := self._job_of(rank):
             job.finish(rank, outcome)
+        if outcome.paused_at is not None:
+            self.paused[rank] = outcome.paused_at
         self.unresponsive.discard(rank)
+
+    def _on_prompt(self, rank: int, prompt: Prompt) -> None:
+        if job := self._job_of(rank):
+            job.prompts.add(rank, prompt)
+        else:
+            self.send(rank, Typed(prompt.serial, None))
+
+    def _on_left_debugger(self, rank: int, left: LeftDebugger) -> None:
+        if job := self._job_of(rank):
+            job.prompts.note_leaving(rank, left)
+            if left.how == "quit":
+                job.interrupt()
+
+    def _on_steps_so_far(self, rank: int, so_far: StepsSoFar) -> None:
+        if job := self._job_of(rank):
+            job.pause.steps_so_far[rank] = so_far.step
+
+    def _on_step_end(self, rank: int, end: AtStepEnd) -> None:
+        if job := self._job_of(rank):
+            job.pause.arrived[rank] = end.step
+            job.review()
+        else:
+            self.send(rank, PauseVerdict(pause=False))
 
     def _on_silence(self, rank: int) -> None:
         """The rank's own connection has ended. Its keeper should be about to say why."""

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from parakit.cluster.controller.diagnosis import diagnose
+from parakit.cluster.controller.pause import Pause
+from parakit.cluster.controller.prompts import Prompts
 from parakit.cluster.controller.referee import Referee
 from parakit.cluster.display.transcript import Transcript
 from parakit.cluster.protocol.collectives import Call, Cancel
@@ -44,6 +46,7 @@ class Job:
         self.interrupts = 0
         self.communicated = False
         self.done = asyncio.Event()
+        self.prompts, self.pause = Prompts(send), Pause(ranks, send)
         self._referee, self._send, self._guarded = referee, send, guarded
         self._released: Counter[int] = Counter()
         self._level = 0
@@ -86,9 +89,12 @@ class Job:
         self._referee.running.discard(rank)
         self._referee.gated.discard(rank)
         self._referee.block(rank, None)
+        self.prompts.drop(rank)
+        self.pause.want(False)
 
     def lose(self, rank: int) -> None:
         self.leave(rank)
+        self.prompts.close()
         self.stop(0, patience=_DEATH_SECONDS)
 
     def hold_step(self, rank: int) -> None:
@@ -100,6 +106,7 @@ class Job:
     def interrupt(self) -> None:
         """The first lets an optimizer step end. A further one does not."""
         self.interrupts += 1
+        self.prompts.close()
         gently = self.interrupts == 1 and self.communicated
         self.stop(_GRACE_SECONDS if gently else 0, patience=None if self._guarded else _UNGUARDED_SECONDS)
         if self.interrupts > 1:
@@ -107,6 +114,7 @@ class Job:
 
     def stop(self, grace: float, *, patience: float | None = None) -> None:
         now = time.monotonic()
+        self.pause.want(False)
         if self._stop_at is None:
             self._level = max(self._released.values(), default=0)
         self._stop_at = min(self._stop_at or float("inf"), now + grace)
@@ -116,8 +124,14 @@ class Job:
     def review(self) -> None:
         """Does whatever is due. It is called after each change, and on a timer."""
         referee, now = self._referee, time.monotonic()
+        self.pause.review(calls_are_open=bool(self.pause.arrived and referee.pending(background=False)))
         if self._stop_at is None:
             self._look_for_trouble(now)
+        if self.prompts.waiting or self.prompts.in_use:  # The user's time is not a rank's slowness.
+            self._gate_at = max(self._gate_at, now + _GATE_SECONDS)
+        if self._stop_at is not None and self.prompts.in_use:  # A fault elsewhere waits for the user.
+            self._give_up_at = max(self._give_up_at, now + _UNGUARDED_SECONDS)
+            return
         if self._stop_at is not None and (self._halted or now >= self._stop_at or not referee.busy):
             self._halt(now)
         elif self._stop_at is None and referee.gated and (not referee.busy or now >= self._gate_at):
@@ -141,6 +155,7 @@ class Job:
         referee = self._referee
         if not self._halted:
             self._halted, self._level, self._signal_at = True, 0, now + _SIGNAL_AGAIN_SECONDS
+            self.prompts.close()
             self._signal(referee.busy)
         elif now >= self._signal_at:  # Some code swallows the first.
             self._signal_at = now + _SIGNAL_AGAIN_SECONDS

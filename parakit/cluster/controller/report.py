@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
+from types import ModuleType
 
 from parakit.cluster.controller.hub import Hub
 from parakit.cluster.controller.job import Job
@@ -14,7 +16,7 @@ from parakit.geometry.text import format_ranks
 
 def error_of(hub: Hub, job: Job, repair: Repair) -> RankError:
     cause, at_fault = _cause(hub, job, sorted(hub.deaths.keys() & job.ranks))
-    parts = [cause, _follow_on(hub, job, at_fault), _state(hub, job, repair)]
+    parts = [cause, _hint(job), _follow_on(hub, job, at_fault), _state(hub, job, repair)]
     text = "\n\n".join(filter(None, parts))
     return RankError(
         text,
@@ -45,6 +47,19 @@ def _cause(hub: Hub, job: Job, dead: list[int]) -> tuple[str, list[int]]:
         blocks.append(f"{format_ranks(ranks)} raised {failure.summary if failure.frames in shown else text}")
         shown.add(failure.frames)
     return "\n\n".join(blocks), sorted(failures)
+
+
+def _hint(job: Job) -> str:
+    """The way out of a NameError for something that the notebook has."""
+    notebook = vars(sys.modules["__main__"])
+    for name in (failure.missing_name for _, failure in sorted(job.root_causes.items())):
+        if name is None or name not in notebook:
+            continue
+        where = f"{name!r} is defined in the notebook, but the ranks have variables of their own."
+        if isinstance(notebook[name], ModuleType):
+            return f"{where} Import it in a %%ranks cell too."
+        return f"{where} Copy it to them with cluster.push({{{name!r}: {name}}})."
+    return ""
 
 
 def _plural(cause: str, ranks: list[int]) -> str:

@@ -87,6 +87,9 @@ class LocalLauncher:
             connections.append(Connections((rank, None), (keeper, None)))
         return connections
 
+    def note_lost(self, ranks: list[int]) -> None:
+        """A fork server that is gone is replaced at the next launch."""
+
     def last_words(self) -> str:
         """What the fork server has printed, which explains ranks that never started."""
         return (

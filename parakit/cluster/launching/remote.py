@@ -19,6 +19,8 @@ from parakit.errors import ParakitError
 from parakit.geometry.text import format_ranks
 
 _HANDSHAKE_SECONDS = 10
+# Long enough to greet the ranks of a new torchrun, if they are calling already.
+_AFTER_LOSS_SECONDS = 1.0
 _Caller = tuple[Hello, socket.socket, Keys]
 
 
@@ -30,6 +32,7 @@ class RemoteLauncher:
         self._secret = handshake.read_secret(secret_file, create=True)
         self._address, self._timeout, self._refused = address, timeout, 0
         self._world_size: int | None = None
+        self._lost: list[int] = []
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._listener = socket.create_server((host, port), family=family, backlog=4096)
@@ -51,12 +54,12 @@ class RemoteLauncher:
         return wanted
 
     async def launch(self, world_size: int) -> list[Connections]:
-        self._world_size = world_size
+        self._world_size, lost, self._lost = world_size, self._lost, []
         callers: asyncio.Queue[_Caller] = asyncio.Queue()
         accepting = asyncio.ensure_future(self._accept(callers))
         found: dict[tuple[int, bool], tuple[socket.socket, Keys]] = {}
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(_AFTER_LOSS_SECONDS if lost else self._timeout):
                 while len(found) < 2 * world_size:
                     hello, sock, keys = await callers.get()
                     taken = found.setdefault((hello.rank, hello.is_keeper), (sock, keys))[0] is not sock
@@ -68,11 +71,14 @@ class RemoteLauncher:
                 sock.close()
             if isinstance(error, TimeoutError):
                 absent = [rank for rank in range(world_size) if (rank, False) not in found]
-                raise ParakitError(self._absence(absent)) from None
+                raise ParakitError(self._loss(lost) if lost else self._absence(absent)) from None
             raise
         finally:
             accepting.cancel()
         return [Connections(found[rank, False], found[rank, True]) for rank in range(world_size)]
+
+    def note_lost(self, ranks: list[int]) -> None:
+        self._lost = ranks
 
     def last_words(self) -> str:
         return "See the output of torchrun."
@@ -108,12 +114,20 @@ class RemoteLauncher:
                         (Hello.decode(said[: handshake.HELLO_BYTES]), sock, proofs.notebook_keys)
                     )
                     admitted = True
+                else:
+                    self._refused += len(answer) == size
         except OSError:
             pass
         finally:
             if not admitted:
-                self._refused += 1
                 sock.close()
+
+    def _loss(self, lost: list[int]) -> str:
+        return (
+            f"Cannot restart {format_ranks(lost)}: the torchrun that started them has ended, or its host is "
+            f"lost. End torchrun on every host, and on each run again: torchrun [its options] -m "
+            f"parakit.cluster {self._address}\nThen call cluster.restart(), which will wait for them."
+        )
 
     def _absence(self, absent: list[int]) -> str:
         refused = " Some callers were turned away: do all hosts have the same secret file?" * bool(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parakit.cluster.notebook.definitions import Definitions, indented
-from parakit.cluster.notebook.magics import parse_options
+from parakit.cluster.notebook.options import help_request, parse_options
 from parakit.errors import ParakitError
 
 _SKIPPING_TAGS = {"no-export", "raises-exception"}
@@ -21,6 +21,7 @@ _TIMING = re.compile(r"^(%%(time|capture)\b.*\n|%time +)", re.MULTILINE)
 _OPENING = '''"""From a notebook. Run it with: torchrun --standalone --nproc-per-node {size} SCRIPT"""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -31,9 +32,13 @@ on_gpus = {on_gpus}
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpus else torch.device("cpu")
 if on_gpus:
     torch.cuda.set_device(device)
-dist.init_process_group("nccl" if on_gpus else "gloo")
+{too_few}dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
 '''
+# NCCL refuses two ranks on one GPU, and gloo alone lacks much of what CUDA tensors need.
+_TOO_FEW_GPUS = """elif os.environ["LOCAL_RANK"] == "0":
+    print("Running on the CPU: outside a notebook, each rank needs a GPU of its own.", file=sys.stderr)
+"""
 _CLOSING = "dist.barrier()\ndist.destroy_process_group()\n"
 
 
@@ -42,7 +47,7 @@ class _Part(NamedTuple):
 
     variable: str | None
     size: object
-    on_cpu: bool
+    device: str  # "cpu", "cuda" or "auto"
     blocks: list[str]
     problems: list[str]
 
@@ -88,8 +93,15 @@ def export_script(
     if chosen.problems:
         listed = "".join(f"\n  {problem}" for problem in chosen.problems)
         raise ParakitError(f"Cannot export {notebook}:{listed}\nTag a cell 'no-export' to leave it out.")
-    on_gpus = "False" if chosen.on_cpu else 'torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])'
-    text = "\n".join([_OPENING.format(size=chosen.size, on_gpus=on_gpus), *chosen.blocks, _CLOSING])
+    on_gpus = (
+        "False"
+        if chosen.device == "cpu"
+        else 'torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])'
+    )
+    opening = _OPENING.format(
+        size=chosen.size, on_gpus=on_gpus, too_few=_TOO_FEW_GPUS * (chosen.device == "cuda")
+    )
+    text = "\n".join([opening, *chosen.blocks, _CLOSING])
     try:
         with Path(script).expanduser().open("w" if overwrite else "x", encoding="utf-8") as file:
             file.write(text)
@@ -99,7 +111,7 @@ def export_script(
 
 def _code_cells(path: Path) -> Iterator[tuple[int, str]]:
     try:
-        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+        cells = json.loads(path.read_bytes())["cells"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ParakitError(f"Cannot read {path} as a notebook: {error}") from None
     for number, cell in enumerate(cells, start=1):
@@ -113,9 +125,10 @@ class _Reader:
     """Goes through the cells in order, and sorts what they run on ranks into parts."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.parts = [_Part(None, "N", False, [], [])]
+        self.parts = [_Part(None, "N", "auto", [], [])]
         self._open = list(self.parts)  # The last is the one that `%%ranks` runs on.
         self._clusters: set[str] = set()
+        self._is_paused = False
         self._functions: dict[str, str] = {}  # the notebook's, and its classes
         self._definitions = Definitions(values)
 
@@ -127,7 +140,8 @@ class _Reader:
         try:
             if first_line.split()[:1] == ["%%ranks"]:
                 options = parse_options(first_line.removeprefix("%%ranks"))
-                self._add(options.cluster, where, body, options.ranks)
+                if body.strip() != "%debug" and not help_request(body):
+                    self._add(options.cluster, where, body, options.ranks)
                 return
             python = TransformerManager().transform_cell(source)
             for statement in ast.parse(python).body:
@@ -151,6 +165,10 @@ class _Reader:
                 self._begin_part(ast.unparse(targets[0]) if targets and targets[0] else None, call)
             elif owner in self._clusters and method == "restart":
                 self._begin_part(owner, call, self._part_of(owner))
+            elif owner in self._clusters and method in ("pause", "resume"):
+                self._is_paused = method == "pause"
+            elif owner in self._clusters and method == "stop":
+                raise ParakitError(f"{owner}.stop() ends a loop from outside, which a script cannot do.")
             elif owner in self._clusters and method == "close":
                 self._open = [part for part in self._open if part.variable != owner]
             elif owner in self._clusters and method in ("push", "run", "execute"):
@@ -177,10 +195,13 @@ class _Reader:
 
     def _begin_part(self, variable: str | None, call: ast.Call, earlier: _Part | None = None) -> None:
         size = earlier.size if earlier else "N"
-        if call.args:
-            size = call.args[0].value if isinstance(call.args[0], ast.Constant) else "N"
-        on_cpu = earlier.on_cpu if earlier else "device='cpu'" in map(ast.unparse, call.keywords)
-        self.parts.append(_Part(variable, size, on_cpu, [], []))
+        for given in [*call.args[:1], *(each.value for each in call.keywords if each.arg == "world_size")]:
+            size = given.value if isinstance(given, ast.Constant) else "N"
+        keywords = set(map(ast.unparse, call.keywords))
+        device = "cuda" if keywords & {"device='cuda'", "share_gpu=True"} else "auto"
+        device = earlier.device if earlier else "cpu" if "device='cpu'" in keywords else device
+        self._is_paused = False
+        self.parts.append(_Part(variable, size, device, [], []))
         if earlier:
             self._open = [self.parts[-1] if part is earlier else part for part in self._open]
         else:
@@ -209,6 +230,10 @@ class _Reader:
 
     def _add(self, variable: str | None, where: str, code: str, ranks: Any) -> None:
         code = textwrap.dedent(code).strip("\n")
+        if self._is_paused:
+            raise ParakitError(
+                "it runs while an earlier cell is paused. In a script it would run after that."
+            )
         if ast.parse(code).body:
             guarded = code if ranks is None else f"if rank in {tuple(ranks)}:\n{indented(code)}"
             part = self._part_of(variable) if variable else self._open[-1]

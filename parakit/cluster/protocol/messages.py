@@ -27,6 +27,7 @@ class Failure(NamedTuple):
     frames: str
     traceback: str
     line: str
+    missing_name: str | None = None  # that of a NameError
 
 
 class Changes(NamedTuple):
@@ -51,6 +52,8 @@ class Outcome(NamedTuple):
     progress: dict[str, int] = {}  # noqa: RUF012  # how far training got: see rank/recovery/training.py
     events: tuple[CollectiveEvent, ...] = ()
     dropped_events: int = 0
+    has_frames: bool = False  # those of its failure, for the debugger
+    paused_at: int | None = None  # the step after which its cell waits to be resumed
 
 
 class Shown(NamedTuple):

@@ -32,6 +32,7 @@ class Execute(NamedTuple):
 
     source: str
     name: str
+    pausable: bool = False
 
 
 class CallFunction(NamedTuple):
@@ -47,6 +48,25 @@ class Push(NamedTuple):
 class Pull(NamedTuple):
     expression: str
     whole: bool
+    frame: int | None = None  # of the last failure, counted up from the failing one
+
+
+class PullLocals(NamedTuple):
+    frame: int
+
+
+class Debug(NamedTuple):
+    """Opens the debugger on the frames of the last failure."""
+
+
+class ReleaseFrames(NamedTuple):
+    pass
+
+
+class Resume(NamedTuple):
+    """Lets a paused cell go on, or ends it."""
+
+    go_on: bool
 
 
 class Specs(NamedTuple):
@@ -75,9 +95,23 @@ class Leave(NamedTuple):
     """Lets a rank finish its threads and close its files."""
 
 
-Request = Start | Execute | CallFunction | Push | Pull | Specs | ListChanges | MakeRepair | Leave
+Request = (
+    Start
+    | Execute
+    | CallFunction
+    | Resume
+    | Push
+    | Pull
+    | PullLocals
+    | Specs
+    | Debug
+    | ReleaseFrames
+    | ListChanges
+    | MakeRepair
+    | Leave
+)
 # The requests that count as a cell.
-RUNS_CODE = (Execute, CallFunction)
+RUNS_CODE = (Execute, CallFunction, Resume)
 
 
 class Run(NamedTuple):

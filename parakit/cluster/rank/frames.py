@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 
 import IPython
@@ -22,6 +22,7 @@ from parakit.cluster.rank.interrupts import stack
 from parakit.tensors.collector import collector_paused
 
 _PLUMBING = (f"{torch.__path__[0]}{os.sep}", f"{parakit.__path__[0]}{os.sep}")
+_CLUSTER = f"{parakit.__path__[0]}{os.sep}cluster{os.sep}"
 _IPYTHON = f"{IPython.__path__[0]}{os.sep}"
 _LIBRARIES = (*_PLUMBING, sysconfig.get_path("stdlib"), "<frozen")
 _CONTEXT_LINES = 2
@@ -40,7 +41,29 @@ def _is_plumbing(filename: str) -> bool:
     )
 
 
-def _short_name(filename: str) -> str:
+def is_shown(frame: FrameType) -> bool:
+    """Whether a short traceback has this frame."""
+    return not _is_plumbing(frame.f_code.co_filename)
+
+
+def serves_the_user(frame: FrameType) -> bool:
+    """Whether this is the user's code, or was called by it with none of the cluster's in between."""
+    for each in stack(frame):
+        if each.f_code.co_filename.startswith((_CLUSTER, _IPYTHON)):
+            return False
+        if is_shown(each):
+            return True
+    return False
+
+
+def worth_visiting(frames: Sequence[FrameType]) -> list[int]:
+    """The places in a stack, outermost first, from the user's first frame on and without the cluster's."""
+    first = next((index for index, frame in enumerate(frames) if is_shown(frame)), len(frames))
+    files = {index: frames[index].f_code.co_filename for index in range(first, len(frames))}
+    return [index for index, file in files.items() if not file.startswith((_CLUSTER, _IPYTHON))]
+
+
+def short_name(filename: str) -> str:
     """A cell's name, or a file's path from the folder that it was imported from."""
     if filename in SOURCE_LABELS:
         return SOURCE_LABELS[filename]
@@ -51,7 +74,7 @@ def _short_name(filename: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _place(filename: str, number: int) -> tuple[str, str]:
-    return f"{_short_name(filename)}, line {number}", linecache.getline(filename, number).strip()[:200]
+    return f"{short_name(filename)}, line {number}", linecache.getline(filename, number).strip()[:200]
 
 
 def users_line(frame: FrameType | None) -> tuple[str, str] | None:
@@ -69,6 +92,20 @@ def main_threads_line() -> tuple[str, str] | None:
         return users_line(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
+def stack_of(thread: threading.Thread) -> str:
+    """Where another thread is: the frames of a short traceback, and the call into torch that they lead to."""
+    with collector_paused():
+        frames = list(stack(sys._current_frames().get(thread.ident or 0)))[::-1]
+        shown = [index for index, frame in enumerate(frames) if is_shown(frame)]
+        deeper = [index for index in worth_visiting(frames) if index > shown[-1]]
+        places = [(frames[index].f_code, frames[index].f_lineno) for index in shown + deeper[:1]]
+        del frames
+    return "\n".join(
+        _frame(traceback.FrameSummary(code.co_filename, number, code.co_name), context=0)
+        for code, number in places[-_MOST_FRAMES:]
+    )
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """An exception, and those that led to it."""
     seen = set()
@@ -82,14 +119,20 @@ def describe(error: BaseException) -> Failure:
     """An exception in words that are the same on every run."""
     blocks = [_frames(error)]
     for cause in list(causes(error))[1:4]:
-        blocks += [f"It followed {_summary(cause)}", _frames(cause)]
+        blocks += [f"It followed {summary(cause)}", _frames(cause)]
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     line = "at {}: {}".format(*_place(own[-1].filename, own[-1].lineno or 0)) if own else "outside the cell"
     whole = "".join(traceback.format_exception(error))
-    return Failure(_summary(error), "\n\n".join(filter(None, blocks)), whole, line)
+    return Failure(
+        summary(error),
+        "\n\n".join(filter(None, blocks)),
+        whole,
+        line,
+        error.name if isinstance(error, NameError) else None,
+    )
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     lines = traceback.format_exception_only(error)
     if isinstance(error, SyntaxError):  # Its position comes before its name.
         lines = sorted(lines, key=lambda line: line.startswith(" "))
@@ -107,11 +150,11 @@ def _frames(error: BaseException) -> str:
     return "\n".join(blocks)
 
 
-def _frame(frame: traceback.FrameSummary) -> str:
+def _frame(frame: traceback.FrameSummary, context: int = _CONTEXT_LINES) -> str:
     number = frame.lineno or 0
     function = "" if frame.name == "<module>" else f", in {frame.name}"
-    reach = _CONTEXT_LINES if _is_users(frame.filename) else 0
-    lines = [f"  {_short_name(frame.filename)}, line {number}{function}"]
+    reach = context if _is_users(frame.filename) else 0
+    lines = [f"  {short_name(frame.filename)}, line {number}{function}"]
     for each in range(max(1, number - reach), number + reach + 1):
         if source := linecache.getline(frame.filename, each).rstrip():
             lines.append(f"  {'-->' if each == number else '   '} {each:>3}  {source[:200]}")

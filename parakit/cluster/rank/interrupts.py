@@ -74,7 +74,10 @@ class Interrupts:
 
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
         wanted, codes = self._wanted, [each.f_code for each in stack(frame)]
-        if wanted is None or Interrupts.run.__code__ not in codes[1:] or not _ATOMIC.isdisjoint(codes):
+        if wanted is None or Interrupts.run.__code__ not in codes[1:]:
+            return
+        codes = codes[: codes.index(Interrupts.run.__code__)]  # Below this job there may be a paused one.
+        if not codes or not _ATOMIC.isdisjoint(codes):
             return
         if self.in_optimizer_step and wanted < 2:
             return

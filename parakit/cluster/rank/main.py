@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import builtins
 import faulthandler
-import functools
 import gc
 import io
 import os
@@ -21,41 +19,51 @@ import torch
 import torch.distributed as dist
 
 import parakit
+from parakit.cluster.log import send_logs_to
 from parakit.cluster.protocol.messages import Activity, Changes, Interrupt, Outcome
 from parakit.cluster.protocol.requests import (
     RUNS_CODE,
     CallFunction,
+    Debug,
     Execute,
     Leave,
     ListChanges,
     MakeRepair,
     Pull,
+    PullLocals,
     Push,
+    ReleaseFrames,
     Repair,
+    Resume,
     Run,
     Settings,
     Specs,
     Start,
 )
-from parakit.cluster.protocol.shipping import Parcel, Part, pack, unpack
+from parakit.cluster.protocol.shipping import Parcel, unpack
 from parakit.cluster.protocol.wire import Channel
-from parakit.cluster.rank import frames, hardware
-from parakit.cluster.rank.collectives import guard
+from parakit.cluster.rank import frames, hardware, patches
 from parakit.cluster.rank.collectives.operations import Operations
 from parakit.cluster.rank.collectives.store import LinkStore
+from parakit.cluster.rank.debugging.debugger import Breakpoints
+from parakit.cluster.rank.debugging.keyboard import Keyboard
+from parakit.cluster.rank.debugging.logbook import Logbook
+from parakit.cluster.rank.debugging.pauses import EndOfLoop, Pauses
+from parakit.cluster.rank.debugging.post_mortem import PostMortem
+from parakit.cluster.rank.debugging.probes import Probes
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
-from parakit.cluster.rank.output.bars import redirect_bars
 from parakit.cluster.rank.output.capture import Capture
 from parakit.cluster.rank.recovery.repair import reset_models, reshard_models
 from parakit.cluster.rank.recovery.training import Training
+from parakit.cluster.rank.recovery.unwatched import Unwatched
 from parakit.cluster.rank.shell import RankShell
+from parakit.cluster.rank.solitude import alone
 from parakit.cluster.rank.threads import start_thread, user_threads
+from parakit.cluster.rank.values import pack_value, pack_variables
 from parakit.geometry.spec import ModelSpecs
 from parakit.tensors.compat.c10d import NO_TIMEOUT
-from parakit.tensors.compat.dtensor import local_tensor
-from parakit.tensors.describe import is_distributed, local_pieces, spec_of, specs_of
-from parakit.tensors.dtensor import reduce_partial
+from parakit.tensors.describe import specs_of
 
 _TICK_SECONDS = 0.05
 _TICKS_A_REPORT = 10
@@ -72,16 +80,11 @@ def serve(channel: Channel) -> None:
     hardware.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable(2, all_threads=False)
-    builtins.input = _refuse_input
     link = Link(channel)
     rank = Rank(link)
     link.listen()
     while True:
         rank.carry_out(rank.requests.get())
-
-
-def _refuse_input(prompt: object = "", /) -> str:
-    raise EOFError("Ranks have no keyboard. Call input() in a plain cell, and cluster.push() the answer.")
 
 
 class Rank:
@@ -91,11 +94,17 @@ class Rank:
         self._link, self._interrupts, self._capture = link, Interrupts(), Capture(link)
         self._shell, self._store = RankShell.instance(), LinkStore(link)
         self._operations = Operations(link, self._interrupts, self._store)
-        self._training = Training(link, self._interrupts, self._operations)
+        self._training: Training | Unwatched = Unwatched()
+        self._logbook, self._probes = Logbook(link), Probes(link, self._shell)
+        self._breakpoints, self._pauses = Breakpoints(link, self._interrupts), Pauses(link, self._park)
+        self._post_mortem = PostMortem(link, patches.watch_for_training)
         self._activity = Activity(None, threaded=False)
         self._reporting = threading.Lock()
         self._shell.send_displays_to(self._capture.add)
-        redirect_bars(self._capture)
+        self._shell.open_post_mortem = self._post_mortem.debug
+        send_logs_to(self._logbook.add)
+        keyboard = Keyboard(link, self._interrupts, self._flush_output)
+        patches.for_the_notebook(self._capture, keyboard, self._breakpoints)
         self.requests: queue.SimpleQueue[Run] = queue.SimpleQueue()
         self._methods: dict[type, Callable[..., Any]] = {
             Start: self.start,
@@ -103,7 +112,10 @@ class Rank:
             CallFunction: self.call,
             Push: self.push,
             Pull: self.pull,
+            PullLocals: self.pull_locals,
             Specs: self.specs,
+            Debug: self._post_mortem.debug,
+            ReleaseFrames: self._post_mortem.release,
             ListChanges: self.changes,
             MakeRepair: self.repair,
             Leave: self.leave,
@@ -113,57 +125,61 @@ class Rank:
         start_thread("ticker", self._tick)
 
     def carry_out(self, run: Run) -> None:
-        rank, cell, request = run
-        self._operations.rank = rank
-        self._operations.begin(cell)
-        if not isinstance(request, ListChanges):
-            self._training.begin(runs_code=isinstance(request, RUNS_CODE))
-        self._capture.begin()
-        value = failure = None
+        request = run.request
+        self._begin(run)
+        self._pauses.begin_cell(pausable=isinstance(request, Execute) and request.pausable)
         try:
             value = self._interrupts.run(self._methods[type(request)], *request)
-            phase = self._training.phase(None)
+        except EndOfLoop:
+            self._end(Outcome())
         except BaseException as error:
             if self._link.is_forked:  # The user's own fork has come back here.
                 os._exit(1)
-            failure, phase = frames.describe(error), self._training.phase(error)
-        if self._link.is_forked:
-            os._exit(0)
-        stopped = self._interrupts.end()
-        self._operations.settle()
-        self._capture.end()
-        self._report_activity()
-        outcome = Outcome(
-            value, failure, stopped, phase, self._training.progress(), *self._operations.record()
-        )
-        self._link.send(outcome)
+            self._breakpoints.end_cell()
+            has_frames = isinstance(request, RUNS_CODE) and self._post_mortem.keep(error)
+            self._end(Outcome(failure=frames.describe(error), has_frames=has_frames), error)
+        else:
+            self._end(Outcome(value))
 
     def start(self, settings: Settings) -> str:
         rank, size = self._operations.rank, settings.world_size
         device, backend = hardware.set_up(settings, rank)
         if settings.guard:
-            guard.install(self._operations, device, size)
+            self._training = Training(self._link, self._interrupts, self._operations)
+            patches.for_the_guard(self._operations, device, size)
+            patches.for_recovery(self._training)
+        self._probes.device = device
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
         self._shell.user_ns.update(
             torch=torch, dist=dist, pk=parakit, rank=rank, world_size=size, device=device
         )
         return f"{device.type.upper()}, {'NCCL' if backend == 'nccl' else backend}"
 
-    def execute(self, source: str, name: str) -> None:
+    def execute(self, source: str, name: str, pausable: bool) -> None:
+        if pausable:
+            patches.for_pauses(self._pauses)
         self._shell.run_source(source, name)
 
     def call(self, parcel: Parcel) -> Parcel:
         function, args, kwargs = unpack(parcel)
-        return pack(function(*args, **kwargs), "the result", _parts(whole=False))
+        return pack_value(function(*args, **kwargs), "the result")
 
     def push(self, parcel: Parcel) -> None:
         self._shell.user_ns.update(unpack(parcel))
 
-    def pull(self, expression: str, whole: bool) -> Parcel:
-        return pack(self._evaluate(expression), repr(expression), _parts(whole=whole))
+    def pull(self, expression: str, whole: bool, frame: int | None) -> Parcel:
+        if frame is None:
+            value = self._evaluate(expression, self._shell.user_ns)
+        else:
+            with alone():
+                value = self._evaluate(expression, self._post_mortem.namespace(frame))
+        return pack_value(value, repr(expression), whole=whole)
+
+    def pull_locals(self, frame: int) -> dict[str, Parcel | str]:
+        return pack_variables(self._post_mortem.variables(frame))
 
     def specs(self, expression: str) -> ModelSpecs:
-        value = self._evaluate(expression)
+        value = self._evaluate(expression, self._shell.user_ns)
         return specs_of({expression: value} if isinstance(value, torch.Tensor) else value)
 
     @atomic
@@ -189,12 +205,49 @@ class Rank:
                     if file.writable():
                         getattr(file, method)()
 
+    def _begin(self, run: Run) -> None:
+        self._operations.rank = run.rank
+        self._operations.begin(run.cell)
+        if not isinstance(run.request, ListChanges):
+            self._training.begin(runs_code=isinstance(run.request, RUNS_CODE))
+        self._capture.begin()
+
+    def _end(self, outcome: Outcome, error: BaseException | None = None) -> None:
+        if self._link.is_forked:
+            os._exit(0)
+        self._breakpoints.end_cell()
+        phase, stopped = self._training.phase(error), self._interrupts.end()
+        self._operations.settle()
+        self._logbook.send(wait=True)
+        self._capture.end()
+        self._report_activity()
+        progress, (events, dropped) = self._training.progress(error), self._operations.record()
+        self._link.send(
+            outcome._replace(
+                stopped=stopped, phase=phase, progress=progress, events=events, dropped_events=dropped
+            )
+        )
+
+    def _park(self, step: int) -> bool:
+        """Ends the job in the middle of its cell, and serves other requests until one resumes that."""
+        self._end(Outcome(paused_at=step))
+        while not isinstance((run := self.requests.get()).request, Resume):
+            self.carry_out(run)
+        self._begin(run)
+        return run.request.go_on
+
+    def _flush_output(self) -> None:
+        for stream in self._capture.streams:
+            stream.release()
+        self._capture.tick()
+
     def _on_request(self, run: Run) -> None:
         self._interrupts.reset()  # On the link's thread, or it could undo an interrupt that follows at once.
+        self._pauses.forget_request()
         self.requests.put(run)
 
-    def _evaluate(self, expression: str) -> Any:
-        return eval(compile(expression, "<expression>", "eval", dont_inherit=True), self._shell.user_ns)
+    def _evaluate(self, expression: str, namespace: dict[str, Any]) -> Any:
+        return eval(compile(expression, "<expression>", "eval", dont_inherit=True), namespace)
 
     def _tick(self) -> None:
         while True:
@@ -202,6 +255,7 @@ class Rank:
                 time.sleep(_TICK_SECONDS)
                 self._interrupts.retry()
                 self._capture.tick()
+            self._logbook.send(wait=False)
             self._report_activity()
 
     def _report_activity(self) -> None:
@@ -211,23 +265,3 @@ class Rank:
             if activity != self._activity:
                 self._activity = activity
                 self._link.send(activity)
-
-
-def _parts(*, whole: bool) -> Callable[[Any], Part | None]:
-    """Replaces each distributed tensor by what this rank holds of it."""
-    known: dict[int, Part] = {}
-    own = functools.partial(torch.Tensor.to, device="cpu", copy=True)  # A view would bring its whole storage.
-
-    def part_of(value: Any) -> Part | None:
-        if not isinstance(value, torch.Tensor) or not is_distributed(value):
-            return None
-        if id(value) not in known:
-            tensor = reduce_partial(value) if whole else value
-            if whole:
-                pieces = tuple((box, own(piece)) for box, piece in local_pieces(tensor))
-                known[id(value)] = Part(len(known), None, spec_of(tensor), pieces)
-            else:
-                known[id(value)] = Part(len(known), own(local_tensor(tensor).detach()))
-        return known[id(value)]
-
-    return part_of

@@ -6,7 +6,9 @@ import ast
 import atexit
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
@@ -21,6 +23,8 @@ from parakit.tensors.describe import spec_of
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _ONLY_DISPLAYING = ("IPython.core.formatters", "IPython.core.events")
+_RESULT = "<result>"
+_pager: ContextVar[Callable[[Any], None] | None] = ContextVar("pager", default=None)
 _TIMED_HEAD = re.compile(r"\s*%%time\b.*\n(?:[ \t]*\n)*")
 
 
@@ -54,17 +58,34 @@ class _Compiler(CachingCompiler):
 class RankShell(InteractiveShell):
     """Runs cells, but leaves their errors to the caller."""
 
+    open_post_mortem: Callable[[], None]
+
     @classmethod
     def create(cls) -> RankShell:
-        config = Config({"HistoryManager": {"enabled": False}})
+        config = Config({"HistoryManager": {"enabled": False}, "IPCompleter": {"use_jedi": False}})
         shell = cls.instance(config=config, display_pub_class=_Publisher, compiler_class=_Compiler)
         atexit.unregister(shell.atexit_operations)  # It only tidies a history, slowly.
         plain = shell.display_formatter.formatters["text/plain"]  # type: ignore[union-attr]
         plain.for_type_by_name("torch.distributed.tensor", "DTensor", _show_layout)
+        shell.set_hook("show_in_pager", RankShell._page)
         return shell
 
     def send_displays_to(self, emit: Callable[[Output], None]) -> None:
         self.display_pub.emit = emit  # type: ignore[attr-defined]
+
+    @contextmanager
+    def paging_to(self, take: Callable[[Any], None]) -> Iterator[None]:
+        """Hands over the pages of help that this thread would show."""
+        token = _pager.set(take)
+        try:
+            yield
+        finally:
+            _pager.reset(token)
+
+    def debugger(self, force: bool = False) -> None:
+        """What `%debug` calls."""
+        if force:
+            self.open_post_mortem()
 
     def enable_gui(self, gui: Any = None) -> None:
         """Inline figures ask for an event loop, and need none."""
@@ -94,18 +115,25 @@ class RankShell(InteractiveShell):
         head = _TIMED_HEAD.match(source)
         _Compiler.timed = (name, head[0].count("\n")) if head else None
         tree = ast.parse(blank_lines + self.transform_cell(source.lstrip("\n")), name)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+            # As one piece of code, the cell is one frame to the debugger.
+            keep = ast.Assign([ast.Name(_RESULT, ast.Store())], last.value)
+            tree.body[-1] = ast.fix_missing_locations(ast.copy_location(keep, last))
         self.events.trigger("pre_execute")
         try:
             exec(compile(tree, name, "exec", dont_inherit=True), self.user_ns)
-            if isinstance(last, ast.Expr):
-                value = eval(
-                    compile(ast.Expression(last.value), name, "eval", dont_inherit=True), self.user_ns
-                )
-                if value is not None and not self.displayhook.semicolon_at_end_of_expression(source):
-                    self._show(value)
+            value = self.user_ns.pop(_RESULT, None)
+            if value is not None and not self.displayhook.semicolon_at_end_of_expression(source):
+                self._show(value)
         finally:
             self.events.trigger("post_execute")
+
+    def _page(self, data: Any, *_: Any, **__: Any) -> None:
+        page = data if isinstance(data, dict) else {"text/plain": data}
+        if take := _pager.get():
+            take(page)
+        else:
+            print(page["text/plain"].rstrip("\n"))
 
     def _show(self, value: Any) -> None:
         data, metadata = self.display_formatter.format(value)  # type: ignore[union-attr]

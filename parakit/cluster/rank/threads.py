@@ -6,10 +6,11 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from parakit.tensors.compat.autograd import in_backward
+
+_task = threading.local()
 
 
 def start_thread(name: str, target: Callable[..., Any], *args: Any) -> None:
@@ -35,20 +36,13 @@ def in_background() -> bool:
     return thread is not threading.main_thread() and not is_backward
 
 
+@functools.cache  # A rank has one.
 class Origins:
     """Which cell set each thread to work. If that cell fails, the thread may have no partners."""
 
     def __init__(self) -> None:
         self._cell = 0
         self._earlier: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
-        self._task = threading.local()
-        submit: Callable[..., Any] = ThreadPoolExecutor.submit
-
-        @functools.wraps(submit)
-        def submit_noted(pool: ThreadPoolExecutor, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return submit(pool, self._run_task, self.current(), fn, *args, **kwargs)
-
-        ThreadPoolExecutor.submit = submit_noted  # type: ignore[method-assign, assignment]
 
     def begin(self, cell: int) -> None:
         for thread in user_threads():
@@ -60,9 +54,14 @@ class Origins:
         thread = threading.current_thread()
         if thread.name == "parakit-save":
             return 0
-        return getattr(self._task, "cell", self._earlier.get(thread, self._cell))
+        return getattr(_task, "cell", self._earlier.get(thread, self._cell))
 
-    def _run_task(self, cell: int, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A pool's worker serves one cell after another."""
-        self._task.cell = cell
-        return fn(*args, **kwargs)
+
+def submit_with_origin(submit: Callable[..., Any], pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A pool's worker serves one cell after another, so each task carries its own."""
+    return submit(pool, _run_task, Origins().current(), fn, *args, **kwargs)
+
+
+def _run_task(cell: int, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _task.cell = cell
+    return fn(*args, **kwargs)

@@ -18,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from parakit.errors import ParakitError
 
 FORWARD_CODE = nn.Module._call_impl.__code__
+BACKWARD_CODE = torch.autograd.backward.__code__
+STEP_CODE = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def is_tracing() -> bool:

@@ -3,30 +3,41 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim import lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim import Optimizer
 
 from parakit.cluster.protocol.messages import Changes, Gate, GateAnswer, Phase
 from parakit.cluster.rank.collectives.operations import Operations
-from parakit.cluster.rank.frames import causes
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
-from parakit.cluster.rank.recovery.samples import digest
-from parakit.cluster.rank.recovery.updates import GradientEdits, HandUpdates, ParameterEdits, search
+from parakit.cluster.rank.recovery.samples import Mark, digest
+from parakit.cluster.rank.recovery.unwatched import codes_in
+from parakit.cluster.rank.recovery.updates import (
+    GradientEdits,
+    HandUpdates,
+    ParameterEdits,
+    any_changed,
+    parameters_of,
+    search,
+)
+from parakit.cluster.rank.solitude import is_alone
 from parakit.tensors.compat import steps
 from parakit.tensors.compat.autograd import in_backward
+from parakit.tensors.trials import in_trial
 
 
 class Training:
-    """Counts backward passes and steps, and holds each optimizer step until all ranks are ready for it."""
+    """Counts backward passes and steps, and holds each optimizer step until all ranks are ready for it.
+
+    `rank/patches.py` has torch call it.
+    """
 
     def __init__(self, link: Link, interrupts: Interrupts, operations: Operations) -> None:
         self._link, self._interrupts, self._operations = link, interrupts, operations
@@ -35,20 +46,6 @@ class Training:
         self._by_hand, self._edits = HandUpdates(self._counts), GradientEdits()
         self._parameters, self._passes = ParameterEdits(), 0
         self._mark_random_state()
-        self._let_go_before_swaps()
-        steps.around_backward(self._backward)
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
-        register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
-        for owner in (torch.optim.Optimizer, torch.nn.Module):
-            self._count_calls(owner, "zero_grad", "zero_grad", lambda _: True)
-        for owner in vars(lr_scheduler).values():
-            if (
-                isinstance(owner, type)
-                and issubclass(owner, lr_scheduler.LRScheduler)
-                and "step" in vars(owner)
-            ):
-                # A scheduler's constructor steps too, from epoch -1.
-                self._count_calls(owner, "step", "schedule", lambda each: getattr(each, "last_epoch", 0) >= 0)
 
     def begin(self, *, runs_code: bool) -> None:
         self._counts.clear()
@@ -59,7 +56,7 @@ class Training:
         if runs_code:
             self._mark_random_state()
 
-    def progress(self) -> dict[str, int]:
+    def progress(self, error: BaseException | None) -> dict[str, int]:
         self._by_hand.count()
         return dict(self._counts) | self._edits.counts()
 
@@ -72,9 +69,7 @@ class Training:
         """The part of a step that was broken off, if any."""
         if self._counts["unfinished_backward"]:
             return "backward"
-        tracebacks = [traceback.walk_tb(each.__traceback__) for each in causes(error)]
-        codes = {frame.f_code for frames in tracebacks for frame, _ in frames}
-        return "forward" if steps.FORWARD_CODE in codes | self._interrupts.stopped_in else None
+        return "forward" if steps.FORWARD_CODE in codes_in(error) | self._interrupts.stopped_in else None
 
     def rewind_random_state(self) -> None:
         """Ranks that stopped at different points have drawn different amounts; dropout needs them alike."""
@@ -87,7 +82,10 @@ class Training:
         self._seed, self._random_state = torch.initial_seed(), torch.get_rng_state()
 
     @contextmanager
-    def _backward(self) -> Iterator[None]:
+    def backward(self) -> Iterator[None]:
+        if in_trial():
+            yield
+            return
         self._counts["unfinished_backward"] += 1
         if not self._passes:  # The search comes after the pass, which this rank alone may never finish.
             self._parameters.watch(self._edits.parameters())
@@ -111,52 +109,96 @@ class Training:
         self._edits.mark()
 
     @atomic
-    def _before_step(self, *_: Any) -> None:
-        if not self._counts["unfinished_step"] and threading.current_thread() is threading.main_thread():
-            self._interrupts.check()
-            if self._operations.communicated and not self._link.is_forked:
-                self._link.send(Gate())
-                if not self._answers.get().may_step:
-                    raise self._interrupts.stop()
-                self._operations.communicated = False
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if in_trial():
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not self._counts["unfinished_step"]:
+            if not callable(closure):
+                self._wait_for_the_others()
+            elif "closure" in kwargs:
+                kwargs = {**kwargs, "closure": self._outside_the_step(closure, optimizer)}
+            else:
+                args = (args[0], self._outside_the_step(closure, optimizer), *args[2:])
         self._counts["step_in_backward"] += in_backward()
-        self._counts["unfinished_step"] += 1
-        self._interrupts.in_optimizer_step = True
+        self._set_step_depth(self._counts["unfinished_step"] + 1)
+        return args, kwargs
 
     @atomic
-    def _after_step(self, *_: Any) -> None:
-        self._counts["unfinished_step"] -= 1
+    def after_step(self, *_: Any) -> None:
+        if in_trial():
+            return
+        self._set_step_depth(self._counts["unfinished_step"] - 1)
         if not self._counts["unfinished_step"]:  # One optimizer may wrap another.
             self._counts["step"] += 1
             if not in_backward():  # There each parameter has an optimizer of its own.
                 self._by_hand.after_step()
                 self._parameters.mark()
-            self._interrupts.in_optimizer_step = False
             self._mark_random_state()
 
-    def _count_calls(self, owner: type, method: str, name: str, counts: Callable[[Any], bool]) -> None:
-        original = getattr(owner, method)
+    # A call that was broken off halfway could be counted neither as made nor as not made.
+    @atomic
+    def zero_grad(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        self._counts["zero_grad"] += not in_trial()
+        return result
 
-        @functools.wraps(original)
-        @atomic  # A call that was broken off halfway could be counted neither as made nor as not made.
-        def counted(subject: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return original(subject, *args, **kwargs)
-            amount, result = counts(subject), original(subject, *args, **kwargs)
-            self._counts[name] += amount
-            return result
+    @atomic
+    def step_scheduler(self, call: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_made = getattr(scheduler, "last_epoch", 0) >= 0  # Its constructor steps too, from epoch -1.
+        result = call(scheduler, *args, **kwargs)
+        self._counts["schedule"] += is_made and not in_trial()
+        return result
 
-        setattr(owner, method, counted)
+    def add_param_group(
+        self, call: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+    ) -> None:
+        call(optimizer, *args, **kwargs)
+        if not in_trial():
+            self._edits.watch(optimizer)
 
-    def _let_go_before_swaps(self) -> None:
+    def swap_tensors(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """`model.to(dtype)` swaps DTensors, and torch refuses to swap a tensor that has a weak reference."""
-        swap = torch.utils.swap_tensors
+        self._by_hand.mark([])
+        self._parameters.mark([])
+        self._passes = 0
+        call(*args, **kwargs)
 
-        @functools.wraps(swap)
-        def swap_unwatched(*args: Any, **kwargs: Any) -> None:
-            self._by_hand.mark([])
-            self._parameters.mark([])
-            self._passes = 0
-            swap(*args, **kwargs)
+    @atomic
+    def _wait_for_the_others(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._interrupts.check()
+            if self._operations.communicated and not (self._link.is_forked or is_alone()):
+                self._link.send(Gate())
+                if not self._answers.get().may_step:
+                    raise self._interrupts.stop()
+                self._operations.communicated = False
 
-        torch.utils.swap_tensors = swap_unwatched
+    @atomic
+    def _set_step_depth(self, depth: int) -> None:
+        self._counts["unfinished_step"], self._interrupts.in_optimizer_step = depth, depth > 0
+
+    def _outside_the_step(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        """An optimizer calls its closure before it applies anything, so the step begins after that call."""
+        # That is known of torch's own. Another, such as SAM, may have moved the parameters first.
+        is_known = type(optimizer).__module__.startswith("torch.optim.")
+        marks = [] if is_known else [Mark.of(each) for each in parameters_of([optimizer])]
+        calls = itertools.count()
+
+        @functools.wraps(closure)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if next(calls):
+                return closure(*args, **kwargs)
+            depth = self._counts["unfinished_step"]
+            try:
+                self._set_step_depth(0)
+                loss = closure(*args, **kwargs)
+                self._wait_for_the_others()
+                self._set_step_depth(depth)
+            except BaseException:
+                self._set_step_depth(depth)  # It stays so if a further interrupt breaks off the comparison.
+                self._set_step_depth(depth if any_changed(marks) else 0)
+                raise
+            return loss
+
+        return call

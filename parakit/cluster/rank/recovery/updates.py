@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -97,17 +95,12 @@ class GradientEdits:
     def __init__(self) -> None:
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._marks: dict[int, tuple[int, int] | None] = {}
-        add_group = torch.optim.Optimizer.add_param_group
 
-        @functools.wraps(add_group)
-        def add_watched(optimizer: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
-            add_group(optimizer, param_group)
-            self._optimizers.add(optimizer)
-
-        torch.optim.Optimizer.add_param_group = add_watched  # type: ignore[method-assign, assignment]
+    def watch(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizers.add(optimizer)
 
     def parameters(self) -> list[Tensor]:
-        return _parameters_of(list(self._optimizers))
+        return parameters_of(list(self._optimizers))
 
     def mark(self) -> None:
         self._marks = self._gradients()
@@ -131,7 +124,7 @@ class GradientEdits:
 def search() -> tuple[list[Tensor], list[Tensor]]:
     """The tensors of this process that have a gradient and no optimizer, and all other parameters."""
     everything = [each for each in gc.get_objects() if issubclass(type(each), _SOUGHT)]
-    owned = set(map(id, _parameters_of(each for each in everything if not issubclass(type(each), Tensor))))
+    owned = set(map(id, parameters_of(each for each in everything if not issubclass(type(each), Tensor))))
     by_hand, others = [], []
     for each in everything:
         if type(each) not in _PLAIN:
@@ -143,7 +136,7 @@ def search() -> tuple[list[Tensor], list[Tensor]]:
     return by_hand, others
 
 
-def _parameters_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[Tensor]:
+def parameters_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[Tensor]:
     groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
     return list({id(param): param for group in groups for param in group["params"]}.values())
 
@@ -160,3 +153,11 @@ def _is_nonzero(tensor: Tensor | None) -> bool:
 def _was_written(mark: Mark, tensor: Tensor) -> bool:
     before, now = digest(mark.values), digest(sample(tensor))
     return None not in (before, now) and before != now
+
+
+def any_changed(marks: Iterable[Mark]) -> bool:
+    return any(
+        steps.version_of(tensor) != mark.version or _was_written(mark, tensor)
+        for mark in marks
+        if (tensor := mark.tensor()) is not None
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from contextlib import suppress
 
 import msgspec
 
@@ -24,14 +25,16 @@ from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.formats.safetensors.candidates import is_hub_file, is_index, main_file
 from parakit.checkpoint.formats.safetensors.reader import SHARD_NAME, SafetensorsCheckpoint
 from parakit.checkpoint.formats.torch_save.archive import LEGACY_MAGIC
+from parakit.checkpoint.formats.torch_save.folders import open_rank_files, warn_of_other_ranks
+from parakit.checkpoint.formats.torch_save.rank_files import SplitDims
 from parakit.checkpoint.formats.torch_save.reader import TorchSaveCheckpoint
+from parakit.checkpoint.formats.torch_save.series import TORCH_SUFFIXES
 from parakit.checkpoint.formats.torch_save.zips import MAGIC
 from parakit.checkpoint.io.in_flight import wait_for_saves
 from parakit.checkpoint.stores.storage import DamageError, Entry, PathLike, Storage, reading, storage_for
 from parakit.checkpoint.tree.limits import MAX_HEADER_BYTES, is_too_deep
 from parakit.errors import CheckpointError
 
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _STAND_FOR_THEIR_FOLDER = (MANIFEST, dcp.METADATA, "metadata.json", "config.json")
 _NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 
@@ -40,11 +43,15 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def open_checkpoint(path: PathLike | Checkpoint) -> Checkpoint:
+def open_checkpoint(path: PathLike | Checkpoint, *, split_dims: SplitDims | None = None) -> Checkpoint:
     """Opens a checkpoint of any format, by its path or fsspec URL. It reads only the metadata.
 
     The formats are parakit's own, torch's DCP (Megatron-LM's too), safetensors (a file, a Hugging Face folder
-    or DCP's shards) and `torch.save`. No code from a checkpoint is ever run.
+    or DCP's shards) and `torch.save` (a file, or a folder with one for each rank: DTensors, DeepSpeed's
+    ZeRO). No code from a checkpoint is ever run.
+
+    If the ranks' files hold plain parts of tensors, `split_dims` says how they join. It maps `*` patterns of
+    names to a dim, or to None for what every rank has whole; the first pattern that matches applies.
 
     >>> torch.save({"model": {"weight": torch.eye(2)}, "step": 7}, "state.pt")
     >>> checkpoint = pk.open_checkpoint("state.pt")
@@ -53,7 +60,17 @@ def open_checkpoint(path: PathLike | Checkpoint) -> Checkpoint:
     >>> checkpoint.read("model.weight").tolist(), checkpoint.values
     ([[1.0, 0.0], [0.0, 1.0]], {'step': 7})
     """
-    return Checkpoint(open_backend(path))
+    return Checkpoint(open_backend(path) if split_dims is None else _open_split(path, split_dims))
+
+
+def _open_split(path: PathLike | Checkpoint, split_dims: SplitDims) -> Backend:
+    storage = storage_for(path.path if isinstance(path, Checkpoint) else path)
+    with reading(storage.location), suppress(NotADirectoryError):
+        if joined := open_rank_files(storage, storage.entries(), split_dims):
+            return joined
+    raise CheckpointError(
+        f"split_dims is for a folder of numbered torch.save files, one a rank, and {storage.location} is none."
+    )
 
 
 def open_backend(path: PathLike | Checkpoint) -> Backend:
@@ -77,6 +94,7 @@ def _open_named_file(folder: Storage, name: str) -> Backend:
             f"{folder.path_of(name)} is one file of a sharded checkpoint, and holds only parts of tensors. "
             f"Open its folder, {folder.location}."
         )
+    warn_of_other_ranks(folder, name)
     return _open_file(folder, name, as_folder=False)
 
 
@@ -122,6 +140,9 @@ def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry])
     visible = [name for name in files if not name.startswith(".")]
     if main := main_file(files):
         return _open_file(storage, main, as_folder=True)
+    has_weights = any(".safetensors" in name or ".index." in name for name in visible)
+    if not has_weights and (joined := open_rank_files(storage, entries, None)):
+        return joined
     refuse_folder_of_checkpoints(storage, entries)  # rather than open some best.pt that lies beside them
     indexes = [name for name in visible if name.endswith((".safetensors.index.json", ".bin.index.json"))]
     weights = [name for name in visible if name.endswith(".safetensors")]
@@ -136,7 +157,8 @@ def _open_weights(storage: Storage, files: list[str], entries: dict[str, Entry])
     if len(found) > 1:
         raise CheckpointError(
             f"{storage.location} holds {len(found)} separate checkpoint files, from {found[0]} to "
-            f"{found[-1]}. Give the path of one, such as {storage.path_of(found[-1])}."
+            f"{found[-1]}. Give the path of one, such as {storage.path_of(found[-1])}. If each is one rank's "
+            "part of a model, say how they join with pk.open_checkpoint(folder, split_dims=...)."
         )
     return _open_file(storage, found[0], as_folder=False) if found else None
 

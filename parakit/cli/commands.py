@@ -7,7 +7,6 @@ import typer
 
 import parakit as pk
 from parakit.checkpoint.formats.checkpoint import backend_of
-from parakit.checkpoint.opening import open_backend
 from parakit.checkpoint.stores.storage import DamageError
 from parakit.checkpoint.tree.renaming import renamer
 from parakit.cli import reports
@@ -51,6 +50,14 @@ Place = Annotated[
     list[str] | None,
     typer.Option(metavar="PATTERN=DIMS", help="Another layout for these names; the first match wins."),
 ]
+Split = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN=DIM",
+        help="For a folder of one torch.save file a rank: the dim along which these names join, or None, "
+        "first or each. The first match wins.",
+    ),
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -69,9 +76,9 @@ def _root(
 
 
 @app.command()
-def inspect(path: Checkpoint, as_json: Json = False) -> None:
+def inspect(path: Checkpoint, split: Split = None, as_json: Json = False) -> None:
     """List a checkpoint's tensors and plain values."""
-    checkpoint = open_backend(path)
+    checkpoint = backend_of(_open(path, split))
     if as_json:
         print_json(reports.contents_of(checkpoint))
     else:
@@ -150,6 +157,7 @@ def convert(
     dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="Cast floating-point tensors, as to bfloat16.")
     ] = None,
+    split: Split = None,
     config: Annotated[
         str | None, typer.Option(metavar="PATH", help="For huggingface: a config.json, or its folder.")
     ] = None,
@@ -167,7 +175,7 @@ def convert(
     if mesh is None and (layout is not None or place):
         raise ShardingError("--layout and --place need a --mesh.")
     placement = None if mesh is None else Placement(mesh, layout, place or ())
-    checkpoint, renamed = pk.open_checkpoint(source), _prefixes(rename)
+    checkpoint, renamed = _open(source, split), _prefixes(rename)
     if placement:
         new_name = renamer(renamed)
         new = {name: new_name(name) or name for name in checkpoint.tensors}
@@ -228,3 +236,11 @@ def diff(
 
 def _prefixes(rename: list[str] | None) -> dict[str, str] | None:
     return dict(pair_of(text, "--rename", "module.=model.") for text in rename) if rename else None
+
+
+def _open(path: str, split: list[str] | None) -> "pk.Checkpoint":
+    rules: dict[str, Any] = {}
+    for pattern, rule in (pair_of(text, "--split", "'*.wq.weight=0'") for text in split or ()):
+        is_dim = rule.removeprefix("-").isdecimal()
+        rules.setdefault(pattern, int(rule) if is_dim else None if rule == "None" else rule)
+    return pk.open_checkpoint(path, split_dims=rules or None)

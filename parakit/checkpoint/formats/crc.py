@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from parakit.checkpoint.formats.inflating import Inflater
 from parakit.checkpoint.io.fetching import WINDOW
 from parakit.checkpoint.stores.storage import DamageError, Reader
+
+_INFLATED_STRIDE = 1 << 44
+"""Beyond the end of any file, and the length of any record."""
 
 
 class Span(NamedTuple):
@@ -30,6 +34,13 @@ class CrcReader(Reader):
         self._watched: dict[int, tuple[Span, str, int]] = {}
         self._running: dict[int, tuple[Span, str, int]] = {}
         self.checked: set[Span] = set()
+        self._deflated: list[tuple[int, int]] = []
+        self._inflating: tuple[int, Inflater] | None = None
+
+    def inflate(self, start: int, packed_size: int) -> int:
+        """An offset past the end of the file, from which the content of a deflated record can be read."""
+        self._deflated.append((start, packed_size))
+        return len(self._deflated) * _INFLATED_STRIDE
 
     def watch(self, span: Span, name: str) -> None:
         if span.crc and span.size:
@@ -44,7 +55,10 @@ class CrcReader(Reader):
             self.read_into(start, buffer[: stop - start])
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        self._file.read_into(offset, out)
+        if offset < _INFLATED_STRIDE or not self._deflated:
+            self._file.read_into(offset, out)
+        else:
+            self._read_inflated(*divmod(offset, _INFLATED_STRIDE), out)
         found = self._watched.get(offset) or self._running.pop(offset, None)
         if found is None:
             return
@@ -58,6 +72,14 @@ class CrcReader(Reader):
         else:
             raise DamageError(f"{self._path} is damaged: {name!r} fails its CRC.")
 
+    def _read_inflated(self, number: int, offset: int, out: memoryview) -> None:
+        if self._inflating is None or self._inflating[0] != number:
+            self._inflating = number, Inflater(self._file, *self._deflated[number - 1])
+        try:
+            self._inflating[1].read_into(offset, out)
+        except ValueError as error:
+            raise DamageError(f"{self._path} is damaged: {error}.") from None
+
     def read(self, offset: int, count: int) -> bytes:
         return self._file.read(offset, count)
 
@@ -65,7 +87,10 @@ class CrcReader(Reader):
         return self._file.size()
 
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
-        self._file.expect(ranges)
+        self._file.expect(
+            [span for span in ranges if span[0] < _INFLATED_STRIDE] if self._deflated else ranges
+        )
 
     def close(self) -> None:
+        self._inflating = None
         self._file.close()

@@ -15,7 +15,7 @@ from parakit.planning.targets import own_rank
 SUBCLASS_KEY = "__tensor_subclass__"
 """A dict with this key holds the parts of a tensor subclass, and there the name of its class."""
 
-_TENSOR_KINDS = {"qtensor": "quantized", "sparse": "sparse", "nested": "nested", "meta": "meta"}
+_TENSOR_KINDS = {"qtensor": "quantized"} | {kind: kind for kind in ("sparse", "nested", "meta", "sharded")}
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,3 +48,8 @@ def test_safetensors(sample):
 def test_converted_to_a_new_mesh(sample, tmp_path):
     pk.convert(SAMPLES / sample, tmp_path, layout=pk.Layout(pk.Mesh(a=3, b=2), "b", "a"), fsync=False)
     assert_same(pk.load(tmp_path), pk.load(SAMPLES / sample))
+
+
+def test_a_deflated_zip():
+    path = SAMPLES / "torchsharp-adam.bin"
+    assert_same(pk.load(path), torch.load(path, weights_only=True))

@@ -261,3 +261,30 @@ def test_a_tensor_that_is_not_dense_is_never_left_out_unasked(tmp_path, kind):
         with pytest.raises(pk.CheckpointError, match=f"{kind} tensor.*exclude='model.odd'"):
             pk.convert(path, tmp_path / "out", format=format)
     assert_same(pk.load(path, rename={"model.odd": None}), {"model": {"dense": dense}})
+
+
+def deflate(state, path):
+    torch.save(state, plain := io.BytesIO())
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed:
+        for name in source.namelist():
+            packed.writestr(name, source.read(name))
+    return path
+
+
+def test_a_deflated_zip_reads_as_torch_reads_it(tmp_path):
+    large = torch.arange(900_000.0).view(900, 1000)
+    path = deflate({**awkward_tensors(), "large": large, "turned": large.T, "step": 3}, tmp_path / "a.pt")
+    assert_same(pk.load(path), torch.load(path, weights_only=True))
+    checkpoint = pk.open_checkpoint(path)
+    for box in pk.Box((800, 10), (50, 20)), pk.Box((3, 0), (2, 1000)):
+        assert torch.equal(checkpoint.read("large", box=box), large[box.slices])
+    assert checkpoint.verify().checksummed
+
+
+def test_damage_to_a_deflated_record_is_found(tmp_path):
+    path = deflate({"weight": noise(100, 100)}, tmp_path / "a.pt")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(pk.CheckpointError, match="damaged|truncated"):
+        pk.load(path)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from parakit.checkpoint.formats.crc import Span
+from parakit.checkpoint.formats.crc import CrcReader, Span
 from parakit.checkpoint.formats.torch_save.unpickling import Inert, Persistent, origin_of, unpickle
 from parakit.checkpoint.formats.torch_save.zips import LOCAL_HEADER_BYTES, ZipReader
-from parakit.checkpoint.stores.storage import Reader, UnsupportedError
+from parakit.checkpoint.stores.storage import UnsupportedError
 from parakit.checkpoint.tree.limits import MAX_DIMS
+from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -48,12 +49,17 @@ class View(NamedTuple):
     conjugated: bool
     negated: bool
 
+    def cut(self, box: Box) -> View:
+        """One box of it."""
+        skipped = sum(offset * step for offset, step in zip(box.offsets, self.strides, strict=True))
+        return self._replace(offset=self.offset + skipped, shape=box.sizes)
+
 
 class Archive:
     """The `torch.save` output in `size` bytes from `start` of a file. Raises ValueError for damage."""
 
-    def __init__(self, reader: Reader, start: int, size: int) -> None:
-        self._start = start
+    def __init__(self, reader: CrcReader, start: int, size: int) -> None:
+        self._reader, self._start = reader, start
         self._spans: dict[str, Span] = {}
         self._zip: ZipReader | None = None
         self.big_endian = False
@@ -94,6 +100,11 @@ class Archive:
         starts = [self._start + record.header for record in found if record]
         return [(start, start + LOCAL_HEADER_BYTES) for start in starts]
 
+    def sum_of(self, view: View) -> int:
+        """The CRC of a tensor's storage, or 0. It takes no read."""
+        record = self._zip.records.get(f"data/{view.key}") if self._zip else None
+        return record.crc if record else 0
+
     def used_sums(self) -> list[int]:
         """The CRCs of the storages that have been asked for."""
         return [span.crc for span in self._spans.values()]
@@ -103,7 +114,10 @@ class Archive:
             if self._zip is None:
                 raise ValueError(f"it has no storage {key!r}")
             start, record = self._zip.start_of(f"data/{key}"), self._zip.records[f"data/{key}"]
-            self._spans[key] = Span(self._start + start, record.size, record.crc)
+            start += self._start
+            if record.is_deflated:
+                start = self._reader.inflate(start, record.packed_size)
+            self._spans[key] = Span(start, record.size, record.crc)
         return self._spans[key]
 
     def _open_zip(self, zip_reader: ZipReader) -> None:

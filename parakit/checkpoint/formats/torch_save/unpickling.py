@@ -40,6 +40,18 @@ class Inert:
         self.items.extend(items)
 
 
+class _Attribute(Inert):
+    """Stands for `getattr`, by which protocol 2 names a class inside a class."""
+
+    __slots__ = ()
+    origin = "builtins.getattr"
+
+    def __new__(cls, *args: Any) -> Any:
+        if len(args) == 2 and isinstance(args[0], type) and isinstance(args[1], str):
+            return _stand_in(origin_of(args[0]) or "", args[1])
+        return super().__new__(cls, *args)
+
+
 class Size(tuple[int, ...]):
     """A `torch.Size`. Metadata holds several for every chunk, so this one skips `Inert`, for speed."""
 
@@ -71,7 +83,8 @@ class _Unpickler(pickle.Unpickler):
 @lru_cache(maxsize=1024)
 def _stand_in(module: str, name: str) -> type:
     origin = f"{'builtins' if module == '__builtin__' else module}.{name}"
-    return Size if origin == "torch.Size" else type("Inert", (Inert,), {"__slots__": (), "origin": origin})
+    known = {"torch.Size": Size, _Attribute.origin: _Attribute}
+    return known.get(origin) or type("Inert", (Inert,), {"__slots__": (), "origin": origin})
 
 
 def unpickle(

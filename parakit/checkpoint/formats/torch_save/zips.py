@@ -25,7 +25,8 @@ _END64 = struct.Struct("<4sQ2H2L4Q")
 _LOCATOR = struct.Struct("<4sLQL")
 _DESCRIPTOR64 = struct.Struct("<4sL2Q")
 _UNKNOWN = 0xFFFFFFFF
-_STORED = 0
+_STORED, _DEFLATED = 0, 8
+_MOST_INFLATED = 1 << 30
 _PEEK = 1024
 _ALIGNMENT = 64
 
@@ -35,7 +36,12 @@ class Record:
     header: int
     size: int
     crc: int
-    is_stored: bool
+    method: int
+    packed_size: int
+
+    @property
+    def is_deflated(self) -> bool:
+        return self.method == _DEFLATED
 
 
 def end_ranges(start: int, size: int) -> list[tuple[int, int]]:
@@ -62,17 +68,23 @@ class ZipReader:
         record = self.records.get(name)
         if record is None:
             raise ValueError(f"its zip has no record {name!r}")
-        if not record.is_stored:
-            raise ValueError(f"its record {name!r} is compressed, which torch.save never does")
+        if not record.is_deflated and (record.method, record.packed_size) != (_STORED, record.size):
+            raise ValueError(f"its record {name!r} is compressed in a way that torch does not read")
         header = self._fetch(record.header, _LOCAL.size)
         start = record.header + _LOCAL.size + sum(_LOCAL.unpack(header)[-2:])
-        if not header.startswith(MAGIC) or start + record.size > self._size:
+        if not header.startswith(MAGIC) or start + record.packed_size > self._size:
             raise ValueError(f"the zip header of its record {name!r} is damaged")
         return start
 
     def content(self, name: str) -> bytes:
         """The bytes of a record, checked."""
-        data = self._fetch(self.start_of(name), self.records[name].size)
+        data = self._fetch(self.start_of(name), self.records[name].packed_size)
+        if self.records[name].is_deflated:
+            most = min(self.records[name].size, _MOST_INFLATED) + 1
+            try:
+                data = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(data, most)
+            except zlib_ng.error as error:
+                raise ValueError(f"its compressed record {name!r} is damaged ({error})") from None
         # torch writes zero where it was told not to compute the sum.
         if self.records[name].crc not in (0, crc32(data)):
             raise ValueError(f"its record {name!r} fails its CRC")
@@ -108,7 +120,7 @@ class ZipReader:
                 )
             if magic != b"PK\x01\x02" or name in records:
                 raise ValueError("its zip directory is damaged")
-            records[name] = Record(header, size, crc, method == _STORED and size == packed_size)
+            records[name] = Record(header, size, crc, method, packed_size)
             position += extra_size + comment_size
         return records
 

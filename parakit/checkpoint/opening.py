@@ -69,7 +69,7 @@ def _open_split(path: PathLike | Checkpoint, split_dims: SplitDims) -> Backend:
         if joined := open_rank_files(storage, storage.entries(), split_dims):
             return joined
     raise CheckpointError(
-        f"split_dims is for a folder of numbered torch.save files, one a rank, and {storage.location} is none."
+        f"split_dims is for a folder with a torch.save file for each rank, and {storage.location} is none."
     )
 
 

@@ -21,6 +21,9 @@ _OPTIONS = {
     r"\boverwrite=True": "--overwrite",
     r"\b(only|exclude|format)=(?=')": r"--\1 ",
     r"\bconfig= to convert": "--config",
+    r"pk\.open_checkpoint\(folder, split_dims=\{'(.*?)': 0, .*?\}\)": r"--split '\1=0' ... --split '*=None'",
+    r"pk\.open_checkpoint\(folder, split_dims=\.\.\.\)|\bsplit_dims\b": "--split",
+    r" load, convert and diff take the result in place of a path\.": "",
 }
 
 

@@ -328,3 +328,13 @@ def test_megatrons_values_never_become_part_of_an_export(tmp_path):
     torch.save({"iteration": 5}, tmp_path / "out/common.pt")
     with pytest.raises(pk.CheckpointError, match=r"common\.pt, of another checkpoint"):
         convert(source, tmp_path / "out", "dcp", overwrite=True)
+
+
+@pytest.mark.parametrize("ranks", [2**21, 10**10])
+@pytest.mark.parametrize("as_function", [False, True])
+def test_too_many_ranks_are_refused_before_anything_is_written(tmp_path, ranks, as_function):
+    pk.save(tmp_path / "a", {"w": torch.ones(4)}, fsync=False)
+    layout = pk.Layout(pk.Mesh(dp=ranks), "dp")
+    with pytest.raises(pk.CheckpointError, match=f"{ranks:,} ranks: the limit of a checkpoint is 1,048,576"):
+        pk.convert(tmp_path / "a", tmp_path / "b", layout=(lambda *_: layout) if as_function else layout)
+    assert not (tmp_path / "b").exists()

@@ -173,3 +173,19 @@ def test_the_installed_command_imports_no_torch():
         imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
         assert (result.returncode, "numpy" in imported) == (code, True), result.stderr[-500:]
         assert not imported & {"torch", "pandas", "matplotlib"}
+
+
+def test_split_joins_the_files_of_ranks(run):
+    Path("llama").mkdir()
+    for rank, part in enumerate(noise(6, 4).chunk(2, dim=1)):
+        torch.save({"wo": part, "norm": noise(3)}, f"llama/consolidated.0{rank}.pth")
+    code, _, err = run("convert", "llama", "whole.pt")
+    assert (code, "--split" in err) == (2, True)
+    assert run("convert", "llama", "whole.pt", "--split", "wo=1", "--split", "*=None")[0] == 0
+    assert torch.equal(torch.load("whole.pt")["wo"], noise(6, 4))
+
+
+@pytest.mark.parametrize("command", [("plan", "ckpt"), ("convert", "ckpt", "out")])
+def test_a_mesh_beyond_the_limit_is_refused_at_once(run, command):
+    code, _, err = run(*command, "--mesh", f"dp={10**10}")
+    assert (code, "limit" in err) == (2, True)

@@ -22,6 +22,7 @@ from parakit.checkpoint.opening import TORCH_SUFFIXES, open_backend, open_checkp
 from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
 from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches
 from parakit.checkpoint.tools.optimizers import cast_parameters
+from parakit.checkpoint.tree.limits import MAX_RANKS
 from parakit.checkpoint.tree.nodes import (
     SEQUENCES,
     Foreign,
@@ -250,6 +251,7 @@ def _laid_out(specs: ModelSpecs, layout: Target, tree: dict[Any, Any]) -> ModelS
         raise ShardingError(
             f"layout takes a Layout, such as Layout(mesh, 'dp'), or specs, not a {type(layout).__name__}."
         )
+    _require_few_ranks(layout)
     saved = plan_save(specs)
     saved.follows = dict(followers(tree))
     plan = plan_load(saved, layout, cast=True)
@@ -261,6 +263,20 @@ def _laid_out(specs: ModelSpecs, layout: Target, tree: dict[Any, Any]) -> ModelS
         wanted = plan.target.get(specs.ties.get(name, name))
         laid_out[name] = TensorSpec(spec.shape, spec.dtype, wanted.layout if wanted else whole or spec.layout)
     return laid_out
+
+
+def _require_few_ranks(target: Any) -> None:
+    """Refuses what no reader would open, before any time goes into planning it."""
+    if isinstance(target, Mapping):
+        for inner in target.values():
+            _require_few_ranks(inner)
+    elif isinstance(target, Layout | TensorSpec):
+        mesh = (target if isinstance(target, Layout) else target.layout).mesh
+        if (ranks := mesh.size) > MAX_RANKS or (ranks := mesh.world_size) > MAX_RANKS:
+            raise CheckpointError(
+                f"Cannot convert for {ranks:,} ranks: the limit of a checkpoint is {MAX_RANKS:,}. Use a "
+                "smaller mesh; a load reshards from any."
+            )
 
 
 def _cast(specs: ModelSpecs, tree: dict[Any, Any], dtype: str) -> ModelSpecs:

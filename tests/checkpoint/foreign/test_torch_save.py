@@ -286,5 +286,5 @@ def test_damage_to_a_deflated_record_is_found(tmp_path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    with pytest.raises(pk.CheckpointError, match="damaged|truncated"):
+    with pytest.raises(pk.CheckpointError, match=r"damaged|truncated"):
         pk.load(path)

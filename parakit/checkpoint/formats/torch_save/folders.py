@@ -46,8 +46,8 @@ def open_rank_files(
     joined = {file for one in series for file in one.files}
     if others := [name for name in files if name.endswith(TORCH_SUFFIXES) and name not in joined]:
         warnings.warn(
-            f"The ranks' files in {storage.location} are joined, but {others[0]} is none of those. Open it by "
-            "its own path.",
+            f"The ranks' files in {storage.location} are joined, but {others[0]} is none of those. Open it "
+            "by its own path.",
             stacklevel=2,
         )
     return checkpoint
@@ -74,7 +74,7 @@ def _megatron_files(storage: Storage, entries: dict[str, Entry]) -> list[str]:
     matches = [match for match in map(_MEGATRON_RANK.fullmatch, folders) if match]
     if any(match[1] for match in matches):
         raise CheckpointError(
-            f"{storage.location} is a legacy Megatron-LM checkpoint with pipeline or expert parallelism, whose "
-            "ranks each number their layers from 0. Save it again with --ckpt-format torch_dist."
+            f"{storage.location} is a legacy Megatron-LM checkpoint with pipeline or expert parallelism, "
+            "whose ranks each number their layers from 0. Save it again with --ckpt-format torch_dist."
         )
     return [f"{match[0]}/{name}" for match in matches for name in storage.child(match[0]).entries()]

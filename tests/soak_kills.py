@@ -24,7 +24,7 @@ import parakit as pk
 from parakit import checkpoint
 from parakit.checkpoint import manager as managing
 from parakit.checkpoint.agreement import peers
-from parakit.checkpoint.formats.native import folder
+from parakit.checkpoint.formats.native import folder, run_folder
 from parakit.checkpoint.stores import local
 from tests.ranks import run_ranks
 
@@ -80,7 +80,7 @@ def save_until_killed(root, seed):
     rng = random.Random(seed)
     victim, is_overwrite, is_async = rng.choice([0, 0, 1]), rng.random() < 0.6, rng.random() < 0.3
     # Most kills fall among the lines that touch the disk or commit, where they could do harm.
-    touching = [local.__file__, folder.__file__, managing.__file__]
+    touching = [local.__file__, folder.__file__, managing.__file__, run_folder.__file__]
     files = rng.choice([touching, touching, [peers.__file__, local.__file__], checkpoint.__path__])
     manager = pk.CheckpointManager(root, keep=1)
 

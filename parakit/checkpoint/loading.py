@@ -1,19 +1,30 @@
-"""Loads a checkpoint on all ranks: match, agree, read, apply."""
+"""Loads a checkpoint on all ranks: open, match, locate, read, apply. Each step gives the next a value."""
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from parakit.checkpoint.agreement.peers import GroupPeers
+from parakit.checkpoint.agreement.members import Group, members_of
+from parakit.checkpoint.agreement.peers import GroupPeers, Variants
+from parakit.checkpoint.agreement.shared_reads import share_headers, share_stripes
 from parakit.checkpoint.formats.checkpoint import Checkpoint
+from parakit.checkpoint.formats.native.folder import read_manifest
+from parakit.checkpoint.formats.native.native_checkpoint import NativeCheckpoint
+from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.io.fetching import Fetch, Fetching, lock_of
+from parakit.checkpoint.io.in_flight import wait_for_saves
 from parakit.checkpoint.io.memory import Sinks
 from parakit.checkpoint.io.progress import Progress
+from parakit.checkpoint.io.workers import thread_count
 from parakit.checkpoint.opening import open_backend
 from parakit.checkpoint.state.live import is_stateful, pieces_of
 from parakit.checkpoint.state.lookup import dotted_prefixes
@@ -21,17 +32,20 @@ from parakit.checkpoint.state.mismatch import MismatchError, list_problems
 from parakit.checkpoint.state.overlaps import check_overlaps
 from parakit.checkpoint.state.requests import Request, Requests, materialise
 from parakit.checkpoint.state.restoring import Restoration, unexpected
-from parakit.checkpoint.stores.storage import PathLike
+from parakit.checkpoint.stores.storage import DeletedError, PathLike, ReplacedError, storage_for
 from parakit.checkpoint.tree.renaming import Rename, rename_tree
 from parakit.errors import CheckpointError
-from parakit.geometry.text import format_ranks
-from parakit.planning.load_plan import LoadPlan, plan_load
+from parakit.planning.load_plan import LoadPlan, Read, plan_load
 from parakit.planning.matching import Problem
 from parakit.tensors.collector import collector_paused
 from parakit.tensors.groups import current_rank
 
-UNCHANGED = "The state was not changed."
-PARTLY_OVERWRITTEN = "The state is now partly overwritten: load a whole checkpoint before you use it."
+Result = TypeVar("Result")
+
+ATTEMPTS = 8
+"""How often a load starts, if another process replaces the checkpoint each time."""
+_UNCHANGED = "The state was not changed."
+_PARTLY_OVERWRITTEN = "The state is now partly overwritten: load a whole checkpoint before you use it."
 
 
 @collector_paused()
@@ -39,11 +53,13 @@ def load(
     path: PathLike | Checkpoint,
     state: Any = None,
     *,
+    group: Group = None,
     strict: bool = True,
     cast: bool = False,
     rename: Rename | None = None,
     allow_pickle: bool = False,
     progress: bool | None = None,
+    share_reads: bool | None = None,
 ) -> Any:
     """Fills `state` in place from a checkpoint, whatever mesh saved it, and returns it. Every rank calls it.
 
@@ -53,6 +69,10 @@ def load(
     rest is loaded. `cast` allows a dtype that loses precision. `rename` maps saved prefixes to new ones
     (None drops), or is a function of the saved dotted name.
 
+    With a process `group`, its members alone make the call; `group="self"` is this rank alone. From a URL or
+    across hosts, bytes that several ranks need are read once and passed on; `share_reads` forces that
+    on or off.
+
     Without a state, this process alone gets everything, with whole tensors on the CPU.
 
     >>> pk.save("ckpt", {"model": torch.nn.Linear(3, 2), "step": 7})
@@ -61,123 +81,245 @@ def load(
     >>> pk.load("ckpt")["model"]["weight"].shape
     torch.Size([2, 3])
     """
-    job = _Load(path, cast=cast, rename=rename, allow_pickle=allow_pickle, progress=progress)
+    options = Options(group, strict, cast, rename, allow_pickle, progress, share_reads)
     if state is None:
-        return job.everything()
-    peers = GroupPeers()
-    problems = _all_problems(
-        peers, job, peers.share(partial(job.match, state, strict), consequence=UNCHANGED)
-    )
-    if problems:
-        listing = list_problems(str(job.path), problems)
-        if strict:
-            key = 'If it was saved under a key, pass it so: {"model": model}. ' * is_stateful(state)
-            raise MismatchError(
-                f"{listing}\n{UNCHANGED} {key}rename= changes saved names, and strict=False loads what fits.",
-                problems,
-            )
-        warnings.warn(f"{listing}\nThese are left as they were, and the rest is loaded.", stacklevel=2)
-    peers.share(job.read, consequence=PARTLY_OVERWRITTEN)
-    peers.share(job.apply, consequence=PARTLY_OVERWRITTEN)
+        return _until_not_replaced(path, partial(_load_everything, path, options))
+    loading = Loading(state, options)
+    with loading.explained():
+        loading.fill_from(path)
     return state
 
 
-class _Load:
-    """One load, on one rank."""
+@dataclass(frozen=True)
+class Options:
+    group: Group
+    strict: bool
+    cast: bool
+    rename: Rename | None
+    allow_pickle: bool
+    progress: bool | None
+    share_reads: bool | None
 
-    def __init__(
-        self,
-        path: PathLike | Checkpoint,
-        *,
-        cast: bool,
-        rename: Rename | None,
-        allow_pickle: bool,
-        progress: bool | None,
-    ) -> None:
-        self.path, self._cast, self._rename = path, cast, rename
-        self._allow_pickle, self._progress = allow_pickle, progress
-        self._sinks = Sinks()
-        self._filled: dict[str, Request] = {}
 
-    def everything(self) -> Any:
-        tree, _ = self._open(all_ranks=True)
-        result = self._requests.build(tree, None, "")
-        plan = self._plan()
-        plan.check()
-        if self._requests.problems:
-            raise CheckpointError(f"Cannot load {self.path}: {self._requests.problems[0]}.")
-        self._locate(plan)
-        self.read()
-        return result
+@dataclass(frozen=True)
+class _Match:
+    """What this rank would read and do, and what does not fit. The state is as it was."""
 
-    def match(self, state: Any, strict: bool) -> tuple[str, list[Problem], list[str]]:
-        """Finds out all that can go wrong without touching the state."""
-        tree, origins = self._open(all_ranks=False)
-        self.restoration = Restoration(state, tree, self._requests, origins)
-        plan = self._plan()
-        by_name = self._requests.by_name
-        problems = self._requests.problems + [p._replace(name=by_name[p.name].path) for p in plan.problems]
+    checkpoint: Backend
+    requests: Requests
+    restoration: Restoration
+    plan: LoadPlan
+    reads: list[Read]
+    filled: dict[str, Request]
+    problems: list[Problem]
+
+
+class Loading:
+    """Fills one state, perhaps in several attempts, and knows whether a failed one has changed it."""
+
+    def __init__(self, state: Any, options: Options) -> None:
+        self.peers = GroupPeers(options.group)
+        self._state, self._options = state, options
+        self._overwritten: set[str] | None = None
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Ends an error with what has become of the state."""
+        try:
+            yield
+        except CheckpointError as error:
+            error.args = (f"{error}\n{_UNCHANGED if self._overwritten is None else _PARTLY_OVERWRITTEN}",)
+            raise
+
+    def fill_from(self, path: PathLike | Checkpoint) -> None:
+        _until_not_replaced(path, partial(self._attempt, path))
+
+    def _attempt(self, path: PathLike | Checkpoint) -> None:
+        peers, sinks = self.peers, Sinks()
+        open_it, is_one_path, is_shared = self._open(path)
+        match, reports = peers.compare(lambda: self._match(open_it()), self._report)
+        checkpoint = match.checkpoint
+        if len({identity for (identity, *_), _ in reports}) > 1:
+            if is_one_path:
+                raise ReplacedError.of(checkpoint.path)
+            raise CheckpointError("The ranks opened different checkpoints. Give every rank the same path.")
+        problems = _all_problems(peers, match.restoration, reports)
+        # Whatever a failed attempt has overwritten must be overwritten again.
+        if problems and (self._options.strict or any(leaves_stale for (*_, leaves_stale), _ in reports)):
+            key = 'If it was saved under a key, pass it so: {"model": model}. ' * is_stateful(self._state)
+            hint = (
+                f"{key}rename= changes saved names"
+                + ", and strict=False loads what fits" * self._options.strict
+            )
+            raise MismatchError(f"{list_problems(checkpoint.path, problems)}\n{hint}.", problems)
+
+        with lock_of(checkpoint):
+            if is_shared:
+                share_headers(
+                    peers, checkpoint, [(match.plan.stored_names[r.name], r.chunk) for r in match.reads]
+                )
+            fetching, _ = peers.compare(partial(_locate, match, sinks), lambda fetching: None)
+            with fetching:
+                if problems:
+                    listing = list_problems(checkpoint.path, problems)
+                    warnings.warn(
+                        f"{listing}\nThese are left as they were, and the rest is loaded.", stacklevel=6
+                    )
+                self._overwritten = {*(self._overwritten or ()), *(r.path for r in match.filled.values())}
+                self._read(match, fetching, sinks, is_shared)
+        peers.share(partial(_apply, match))
+
+    def _open(self, path: PathLike | Checkpoint) -> tuple[Callable[[], Backend], bool, bool]:
+        """How this rank opens the checkpoint, whether all have one path, and whether they share reads."""
+        peers, share_reads = self.peers, self._options.share_reads
+
+        def describe() -> tuple[bytes | None, bool, bool | None]:
+            if share_reads is not None and not isinstance(share_reads, bool):
+                raise CheckpointError(f"share_reads is True, False or None, not {share_reads!r:.60}.")
+            if isinstance(path, Checkpoint):
+                return None, open_backend(path).storage.is_local, share_reads
+            wait_for_saves()
+            storage = storage_for(path)
+            return os.fsencode(storage.location), storage.is_local, share_reads
+
+        locations, are_local, choices = zip(*(call for call, _ in peers.share(describe)), strict=True)
+        if len(set(choices)) > 1:
+            raise CheckpointError("The ranks differ on share_reads. Make the same call on every rank.")
+        is_one_path = len(set(locations)) == 1 and locations[0] is not None
+        is_distant = peers.spans_hosts or not all(are_local)
+        is_shared = peers.world_size > 1 and (is_distant if share_reads is None else share_reads)
+        if is_shared and is_one_path and not isinstance(path, Checkpoint):
+            storage = storage_for(path)
+
+            def manifest(_: object) -> bytes | None:
+                with suppress(CheckpointError):  # Opening it on each rank finds another format, or the fault.
+                    return read_manifest(storage)[1]
+                return None
+
+            if data := peers.decide(lambda: None, manifest):
+                return partial(NativeCheckpoint, storage, data), True, True
+        return partial(open_backend, path), is_one_path, is_shared
+
+    def _match(self, checkpoint: Backend) -> _Match:
+        requests, tree, origins = _requests(checkpoint, self._options, self.peers.members, all_ranks=False)
+        restoration = Restoration(self._state, tree, requests, origins)
+        plan, by_name = _plan(requests), requests.by_name
+        problems = requests.problems + [p._replace(name=by_name[p.name].path) for p in plan.problems]
         unfilled = {problem.name for problem in plan.problems}
-        self._filled = {name: request for name, request in by_name.items() if name not in unfilled}
-        if not (problems and strict):
-            self._requests.check_ties()
-            self._locate(plan)
-        return self._checkpoint.identity, problems, self.restoration.unexpected
+        filled = {name: request for name, request in by_name.items() if name not in unfilled}
+        return _Match(checkpoint, requests, restoration, plan, plan.reads(current_rank()), filled, problems)
 
-    def read(self) -> None:
-        shown = self._progress if current_rank() == 0 else False
-        with Progress("Loading", self._fetching.nbytes, shown) as bar, self._sinks, lock_of(self._checkpoint):
-            self._fetching.run(bar)
-        del self._fetching
-        check_overlaps(self._checkpoint, self._filled)
+    def _report(self, match: _Match) -> tuple[str, list[Problem], list[str], bool]:
+        stale = self._overwritten and self._overwritten - {request.path for request in match.filled.values()}
+        return match.checkpoint.identity, match.problems, match.restoration.unexpected, bool(stale)
 
-    def apply(self) -> None:
-        torch.autograd.graph.increment_version([request.tensor for request in self._filled.values()])
-        for request in self._filled.values():
-            materialise(request)
-        for action in self.restoration.actions:
-            action()
+    def _read(self, match: _Match, fetching: Fetching, sinks: Sinks, is_shared: bool) -> None:
+        peers, checkpoint = self.peers, match.checkpoint
+        with (
+            Progress("Loading", fetching.nbytes, False if peers.rank else self._options.progress) as bar,
+            sinks,
+        ):
+            rest = share_stripes(peers, checkpoint, fetching, bar) if is_shared else fetching.stripes
 
-    def _open(self, *, all_ranks: bool) -> tuple[dict[Any, Any], dict[str, str]]:
-        self._checkpoint = checkpoint = open_backend(self.path)
-        self.path = checkpoint.path
-        self._requests = Requests(
-            checkpoint, cast=self._cast, allow_pickle=self._allow_pickle, all_ranks=all_ranks
-        )
-        return (checkpoint.tree, {}) if self._rename is None else rename_tree(checkpoint.tree, self._rename)
+            def read_rest() -> None:
+                with checkpoint.watched(), sinks:
+                    fetching.run(bar, peers.threads, rest)
+                check_overlaps(checkpoint, match.filled)
 
-    def _plan(self) -> LoadPlan:
-        specs = {name: request.spec for name, request in self._requests.by_name.items()}
-        return plan_load(self._checkpoint, specs, cast=self._cast, keys=())
-
-    def _locate(self, plan: LoadPlan) -> None:
-        fetches, name, sinks = [], None, {}
-        for read in plan.reads(current_rank()):
-            if read.name != name:
-                name, dtype = read.name, self._checkpoint.tensors[read.name].dtype
-                pieces = pieces_of(self._requests.by_name[name].tensor, read.target)
-                sinks = {box.offsets: self._sinks.into(local, dtype) for box, local in pieces}
-            fetches.append(Fetch.of(plan, read, sinks[read.target.offsets]))
-        with lock_of(self._checkpoint):
-            self._fetching = Fetching(self._checkpoint, fetches)
+            peers.share(read_rest)
 
 
-def _all_problems(peers: GroupPeers, job: _Load, reports: list[tuple[Any, list[int]]]) -> list[str]:
+def _until_not_replaced(path: PathLike | Checkpoint, attempt: Callable[[], Result]) -> Result:
+    """Starts again on the checkpoint that has taken the place of the one that was being read."""
+    for _ in range(0 if isinstance(path, Checkpoint) else ATTEMPTS - 1):
+        try:
+            return attempt()
+        except DeletedError:
+            raise
+        except ReplacedError:
+            continue
+    return attempt()
+
+
+def _load_everything(path: PathLike | Checkpoint, options: Options) -> Any:
+    checkpoint, members, sinks = open_backend(path), members_of(options.group), Sinks()
+    requests, tree, _ = _requests(checkpoint, options, members, all_ranks=True)
+    result = requests.build(tree, None, "")
+    plan = _plan(requests)
+    plan.check()
+    if requests.problems:
+        raise CheckpointError(f"Cannot load {checkpoint.path}: {requests.problems[0]}.")
+    fetches = _fetches(requests, plan, plan.reads(current_rank()), sinks)
+    shown = options.progress if members[0] == current_rank() else False
+    with (
+        lock_of(checkpoint),
+        checkpoint.watched(),
+        Fetching(checkpoint, fetches) as fetching,
+        Progress("Loading", fetching.nbytes, shown) as bar,
+        sinks,
+    ):
+        fetching.run(bar, thread_count())
+    return result
+
+
+def _requests(
+    checkpoint: Backend, options: Options, members: Sequence[int], *, all_ranks: bool
+) -> tuple[Requests, dict[Any, Any], dict[str, str]]:
+    """No requests yet, the renamed tree, and the saved name of each of its new ones."""
+    requests = Requests(
+        checkpoint,
+        cast=options.cast,
+        allow_pickle=options.allow_pickle,
+        rank=members.index(current_rank()),
+        world_size=len(members),
+        all_ranks=all_ranks,
+    )
+    if options.rename is None:
+        return requests, checkpoint.tree, {}
+    return requests, *rename_tree(checkpoint.tree, options.rename)
+
+
+def _plan(requests: Requests) -> LoadPlan:
+    specs = {name: request.spec for name, request in requests.by_name.items()}
+    return plan_load(requests.checkpoint, specs, cast=requests.cast, keys=())
+
+
+def _fetches(requests: Requests, plan: LoadPlan, reads: list[Read], sinks: Sinks) -> list[Fetch]:
+    fetches, name, by_corner = [], None, {}
+    for read in reads:
+        if read.name != name:
+            name, dtype = read.name, requests.checkpoint.tensors[read.name].dtype
+            pieces = pieces_of(requests.by_name[name].tensor, read.target)
+            by_corner = {box.offsets: sinks.into(local, dtype) for box, local in pieces}
+        fetches.append(Fetch.of(plan, read, by_corner[read.target.offsets]))
+    return fetches
+
+
+def _locate(match: _Match, sinks: Sinks) -> Fetching:
+    with match.checkpoint.watched():
+        match.requests.check_ties()
+        return Fetching(match.checkpoint, _fetches(match.requests, match.plan, match.reads, sinks))
+
+
+def _apply(match: _Match) -> None:
+    torch.autograd.graph.increment_version([request.tensor for request in match.filled.values()])
+    for request in match.filled.values():
+        materialise(request)
+    for action in match.restoration.actions:
+        action()
+
+
+def _all_problems(peers: GroupPeers, restoration: Restoration, reports: Variants) -> list[str]:
     """The same list on every rank. An entry is unexpected only if no rank has a place for it."""
-    if len({identity for (identity, _, _), _ in reports}) > 1:
-        raise CheckpointError(
-            "The ranks opened different checkpoints. Give every rank the same path, and do not overwrite a "
-            f"checkpoint while it is being loaded. {UNCHANGED}"
-        )
     ranks_by_problem: dict[Problem, list[int]] = defaultdict(list)
-    for (_, problems, _), ranks in reports:
+    for (_, problems, _, _), ranks in reports:
         for problem in dict.fromkeys(Problem(*fields) for fields in problems):
             ranks_by_problem[problem] += ranks
-    spare = list(dict.fromkeys(name for (_, _, names), _ in reports for name in names))
+    spare = list(dict.fromkeys(name for (_, _, names, _), _ in reports for name in names))
     if spare and len(reports) > 1:
-        claimed = {name for names, _ in peers.share(lambda: job.restoration.claimed) for name in names}
+        claimed = {name for names, _ in peers.share(lambda: restoration.claimed) for name in names}
         spare = [name for name in spare if name not in claimed and claimed.isdisjoint(dotted_prefixes(name))]
     return [
-        f"{problem}" if len(ranks) == peers.world_size else f"{problem} (on {format_ranks(ranks)})"
+        f"{problem}" if len(ranks) == peers.world_size else f"{problem} (on {peers.named(ranks)})"
         for problem, ranks in ranks_by_problem.items()
     ] + [str(unexpected(name)) for name in spare]

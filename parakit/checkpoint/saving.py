@@ -1,4 +1,4 @@
-"""Saves a state from all ranks: describe, agree, write, commit."""
+"""Saves a state from all ranks: capture, plan, stage, write, commit. Each step gives the next a value."""
 
 from __future__ import annotations
 
@@ -12,37 +12,40 @@ from typing import Any
 import msgspec
 import torch
 
-from parakit.checkpoint.agreement.peers import GroupPeers, Peers
+from parakit.checkpoint.agreement.members import Group, renumbered
+from parakit.checkpoint.agreement.peers import GroupPeers, Peers, Variants, losing_contact
 from parakit.checkpoint.agreement.replicas import Replicas
+from parakit.checkpoint.agreement.store_peers import StorePeers
 from parakit.checkpoint.formats.native import folder
-from parakit.checkpoint.formats.native.data_file import FileWriter, Piece, Stream, batched, pieces_by_slot
+from parakit.checkpoint.formats.native.data_file import Content, FileWriter, Piece, pieces_by_slot
 from parakit.checkpoint.formats.native.manifest import DataFile, Manifest
-from parakit.checkpoint.io.background import Background
-from parakit.checkpoint.io.in_flight import wait_for_saves
-from parakit.checkpoint.io.memory import stream_of
+from parakit.checkpoint.io.in_flight import start_save, wait_for_saves
 from parakit.checkpoint.io.progress import Progress
+from parakit.checkpoint.io.staging import Snapshot
+from parakit.checkpoint.io.streams import stream_from
+from parakit.checkpoint.io.tensor_streams import tensor_stream
 from parakit.checkpoint.state.capture import Capture
 from parakit.checkpoint.state.outline import Merger, Outline
 from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.spec import ModelSpecs
-from parakit.geometry.text import format_ranks
 from parakit.planning.chunks import Division
-from parakit.planning.save_plan import plan_save
+from parakit.planning.save_plan import SavePlan, plan_save
 from parakit.tensors.collector import collector_paused
 from parakit.tensors.describe import local_pieces
+from parakit.tensors.recovery import saving
 
 _UNTOUCHED = "Nothing was saved, and no earlier checkpoint was harmed."
 
 
-@collector_paused()
 def save(
     path: PathLike,
     state: Any,
     overwrite: bool = False,
     fsync: bool = True,
     *,
+    group: Group = None,
     check_replicas: bool = True,
     allow_pickle: bool = False,
     progress: bool | None = None,
@@ -53,21 +56,24 @@ def save(
     after a power cut. Replicated data is written once, after `check_replicas` has compared the copies.
     `allow_pickle` stores values that have no plain form. `progress` forces a bar on or off.
 
+    With a process `group`, its members alone make the call, and the checkpoint is that of a job of just
+    those ranks. `group="self"` is this rank alone.
+
     >>> model = torch.nn.Linear(3, 2)
     >>> pk.save("ckpt", {"model": model, "step": 7})
     >>> list(pk.open_checkpoint("ckpt").tensors)
     ['model.weight', 'model.bias']
     """
-    Save(path, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).run(state)
+    save_now(path, state, Options(group, overwrite, fsync, check_replicas, allow_pickle, progress))
 
 
-@collector_paused()
 def save_async(
     path: PathLike,
     state: Any,
     overwrite: bool = False,
     fsync: bool = True,
     *,
+    group: Group = None,
     check_replicas: bool = True,
     allow_pickle: bool = False,
     progress: bool | None = False,
@@ -84,142 +90,222 @@ def save_async(
     >>> pk.load("ckpt")
     {'weight': tensor([1., 1.])}
     """
-    return Save(path, Options(overwrite, fsync, check_replicas, allow_pickle, progress)).start(state)
+    return save_behind(path, state, Options(group, overwrite, fsync, check_replicas, allow_pickle, progress))
 
 
 @dataclass(frozen=True)
 class Options:
+    """`after_commit` runs on the group's first rank while the others wait."""
+
+    group: Group
     overwrite: bool
     fsync: bool
     check_replicas: bool
     allow_pickle: bool
     progress: bool | None
+    after_commit: Callable[[], None] = lambda: None
 
 
-class Save:
-    """One save, on one rank. `after_commit` runs on rank 0 while the others wait."""
+@dataclass(frozen=True)
+class _Captured:
+    """This rank's state: what it shares with others, and what is its own."""
 
-    def __init__(
-        self, path: PathLike | Storage, options: Options, after_commit: Callable[[], None] | None = None
-    ) -> None:
-        self._path, self._options, self._after_commit = path, options, after_commit
-        self._peers = GroupPeers()
+    storage: Storage
+    shared: Outline
+    own: Outline
+    tensors: dict[str, torch.Tensor]
+    own_tensors: dict[str, torch.Tensor]
 
-    def run(self, state: Any) -> None:
-        self._agree(state, None)
-        self._finish(self._peers)
 
-    def start(self, state: Any) -> Future[None]:
-        background = Background()
-        self._agree(state, background)
-        return background.start(self._save_id, self._finish)
+@dataclass(frozen=True)
+class _Plan:
+    """The state of all ranks together, and the pieces in each of this rank's files. It holds no tensor."""
 
-    def _describe(self, state: Any, function: str) -> tuple[bytes, bytes]:
-        wait_for_saves()
-        self._storage, options = storage_for(self._path), self._options
-        self._capture = capture = Capture(state, allow_pickle=options.allow_pickle)
-        outline = Outline(capture.tree, capture.shared.specs, capture.open_paths)
-        call = (
-            f"{function} of {self._storage.location} with overwrite={bool(options.overwrite)}, "
-            f"check_replicas={bool(options.check_replicas)}"
-        )
-        return os.fsencode(call), outline.encode() if self._peers.world_size > 1 else b""
+    storage: Storage
+    tree: dict[Any, Any]
+    shares: SavePlan
+    slots: dict[int, list[Piece]]
+    own: bytes
+    """The encoded outline of this rank's PerRank values, if it has any."""
 
-    def _require_one_call(self) -> None:
-        (first, _), first_ranks = self._variants[0]
-        for (call, _), ranks in self._variants:
-            if call != first:
-                raise CheckpointError(
-                    f"All ranks save one checkpoint together, but {format_ranks(first_ranks)} asked for "
-                    f"{os.fsdecode(first)}, and {format_ranks(ranks)} for {os.fsdecode(call)}. Make the same "
-                    "call on every rank."
-                )
 
-    def _agree(self, state: Any, background: Background | None) -> None:
-        function = "save_async" if background else "save"
-        self._variants = self._peers.share(partial(self._describe, state, function))
-        self._require_one_call()
-        self._save_id, dispute = self._peers.decide(partial(self._plan, background), self._open_folder)
-        if dispute:
-            self._replicas.explain(self._peers, *dispute)
+@dataclass(frozen=True)
+class _Staged:
+    """This rank's files, ready to be written: from the live tensors, or from a snapshot of them."""
 
-    def _plan(self, background: Background | None) -> dict[bytes, bytes]:
-        capture, rank = self._capture, self._peers.rank
-        self._tree, specs, tensors = self._merged()
-        self._save_plan = plan_save(specs)
-        held = {name: dict(local_pieces(tensor)) for name, tensor in tensors.items()}
-        self._replicas = Replicas(specs, held if self._options.check_replicas else {}, rank)
+    plan: _Plan
+    replicas: Replicas
+    contents: list[Content]
+    snapshot: Snapshot | None
 
-        own = Outline({"trees": capture.own_trees}, capture.own.specs, set())
-        self._own = own.encode() if capture.own_trees else b""
-        own_specs = capture.own.specs.untied()
-        own_pieces = [Piece(name, s.dtype, Box.whole(s.shape), s.nbytes) for name, s in own_specs.items()]
-        held |= {name: dict(local_pieces(tensor)) for name, tensor in capture.own.tensors.items()}
-        self._slots = pieces_by_slot(self._save_plan, rank, own_pieces)
-        views = [[_view(held[p.name], p.box) for p in pieces if p.nbytes] for pieces in self._slots.values()]
-        self._streams: list[Stream]
-        if background:
-            self._streams = [partial(batched, [data]) for data in background.stage(views)]
-        else:
-            self._streams = [partial(stream_of, tensors) for tensors in views]
-        del self._capture  # A background save must not keep the live tensors alive.
-        return self._replicas.report()
 
-    def _merged(self) -> tuple[dict[Any, Any], ModelSpecs, dict[str, torch.Tensor]]:
-        """The state of all ranks together, and this rank's tensors by their names in it."""
-        shared = self._capture.shared
-        if len(self._variants) == 1:
-            return self._capture.tree, shared.specs, shared.tensors
-        outlines = [Outline.decode(data, self._peers.world_size) for (_, data), _ in self._variants]
-        teams = [ranks for _, ranks in self._variants]
-        merger = Merger(outlines, teams, compare=self._options.check_replicas)
-        names = next(
-            n for n, ranks in zip(merger.local_names, teams, strict=True) if self._peers.rank in ranks
-        )
-        return merger.tree, merger.specs, {name: shared.tensors[local] for name, local in names.items()}
+@collector_paused()
+@saving()
+def save_now(path: PathLike | Storage, state: Any, options: Options) -> None:
+    peers = GroupPeers(options.group)
+    staged, begun = _prepare(peers, path, state, options, is_behind=False)
+    storage = staged.plan.storage
+    try:
+        # No commit can take place until every rank is past this point, so each may take its files back.
+        write = partial(_write, staged, begun, options, peers.rank, peers.threads)
+        files, _ = peers.compare(write, lambda files: None, consequence=_UNTOUCHED)
+    except BaseException:
+        names = [folder.data_file_name(begun.save_id, peers.rank, slot) for slot in staged.plan.slots]
+        folder.discard(storage, begun, names if peers.rank else None)
+        raise
+    _finish(peers, lambda: files, staged.plan, begun, options)
 
-    def _open_folder(self, reports: list[dict[bytes, bytes]]) -> tuple[str, Any]:
-        dispute = Replicas.dispute(reports)
-        if not dispute:
-            with folder.writing(self._storage):
-                folder.check_writable(self._storage, self._options.overwrite)
-                self._storage.make_folder(fsync=self._options.fsync)
-        return folder.new_save_id(), dispute
 
-    def _finish(self, peers: Peers) -> None:
-        discard = partial(folder.discard, self._storage, self._save_id)
+@collector_paused()
+@saving()
+def save_behind(path: PathLike | Storage, state: Any, options: Options) -> Future[None]:
+    group = GroupPeers(options.group)
+    staged, begun = _prepare(group, path, state, options, is_behind=True)
+    peers = StorePeers(group.members, begun.save_id)
+
+    def finish() -> None:
+        assert staged.snapshot is not None
         try:
-            peers.decide(self._write, self._commit, on_failure=discard, consequence=_UNTOUCHED)
+            with losing_contact():
+                # One thread: the cores are training's.
+                _finish(
+                    peers, partial(_write, staged, begun, options, peers.rank, 1), staged.plan, begun, options
+                )
         finally:
-            self._streams = []
+            staged.contents.clear()
+            staged.snapshot.release()
 
-    def _write(self) -> tuple[list[DataFile], bytes]:
-        rank, options = self._peers.rank, self._options
-        total = sum(piece.nbytes for pieces in self._slots.values() for piece in pieces)
-        with Progress("Saving", total, options.progress if rank == 0 else False) as bar:
-            writer = FileWriter(self._storage, self._save_id, options.fsync, bar)
-            parts = zip(self._slots.items(), self._streams, strict=True)
-            return [writer.write(rank, slot, pieces, stream) for (slot, pieces), stream in parts], self._own
+    return start_save(finish, peers.beat if peers.world_size > 1 else None)
 
-    def _commit(self, reports: list[tuple[Any, bytes]]) -> None:
-        plan, world_size = self._save_plan, self._peers.world_size
-        files = [file for written, _ in reports for file in msgspec.convert(written, list[DataFile])]
-        specs, divisions = ModelSpecs(plan.tensors, ties=plan.ties), dict(plan.divisions)
-        for rank, (_, data) in enumerate(reports):
-            if data:
-                own = Outline.decode(data, world_size)
-                specs.update(own.specs)
-                specs.ties |= own.specs.ties
-                divisions |= dict.fromkeys(own.specs.untied(), Division())
-                for keys, node in own.tree["trees"]:
-                    _at(self._tree, keys)[rank] = node
-        manifest = Manifest(self._save_id, world_size, specs, divisions, files, self._tree)
-        with folder.writing(self._storage):
-            folder.commit(
-                self._storage, manifest, overwrite=self._options.overwrite, fsync=self._options.fsync
+
+def _prepare(
+    peers: GroupPeers, path: PathLike | Storage, state: Any, options: Options, *, is_behind: bool
+) -> tuple[_Staged, folder.Begun]:
+    """All that needs the live state. Nothing is written unless the ranks agree on it."""
+
+    def describe(captured: _Captured) -> tuple[bytes, bytes]:
+        call = (
+            f"{'save_async' if is_behind else 'save'} of {captured.storage.location} with "
+            f"overwrite={bool(options.overwrite)}, check_replicas={bool(options.check_replicas)}"
+        )
+        return os.fsencode(call), captured.shared.encode() if peers.world_size > 1 else b""
+
+    captured, variants = peers.compare(partial(_capture, peers, path, state, options), describe)
+    _require_one_call(peers, variants)
+
+    def begin(reports: list[dict[bytes, bytes]]) -> tuple[Any, Any]:
+        if dispute := Replicas.dispute(reports):
+            return None, dispute
+        return folder.begin(captured.storage, overwrite=options.overwrite, fsync=options.fsync), None
+
+    staged, (begun, dispute) = peers.submit(
+        lambda: _stage(peers, *_plan(peers, captured, variants, options), options, is_behind=is_behind),
+        lambda staged: staged.replicas.report(),
+        begin,
+    )
+    if dispute:
+        staged.replicas.explain(peers, *dispute)
+    return staged, folder.Begun(*begun)
+
+
+def _capture(peers: Peers, path: PathLike | Storage, state: Any, options: Options) -> _Captured:
+    wait_for_saves()
+    storage = storage_for(path)
+    found = Capture(state, allow_pickle=options.allow_pickle, rank=peers.rank, world_size=peers.world_size)
+    shared = Outline(found.tree, renumbered(found.shared.specs, peers.members), found.open_paths)
+    own = Outline({"trees": found.own_trees}, found.own.specs, set())
+    return _Captured(storage, shared, own, found.shared.tensors, found.own.tensors)
+
+
+def _require_one_call(peers: Peers, variants: Variants) -> None:
+    (first, _), first_ranks = variants[0]
+    for (call, _), ranks in variants:
+        if call != first:
+            raise CheckpointError(
+                f"All ranks save one checkpoint together, but {peers.named(first_ranks)} asked for "
+                f"{os.fsdecode(first)}, and {peers.named(ranks)} for {os.fsdecode(call)}. Make the same "
+                'call on every rank, or let each save a checkpoint of its own with group="self".'
             )
-        if self._after_commit is not None:
-            self._after_commit()
+
+
+def _plan(
+    peers: Peers, captured: _Captured, variants: Variants, options: Options
+) -> tuple[_Plan, dict[str, torch.Tensor]]:
+    """The plan, and this rank's tensors by their names in it."""
+    tree, specs, tensors = captured.shared.tree, captured.shared.specs, captured.tensors
+    if len(variants) > 1:
+        outlines = [Outline.decode(data, peers.world_size) for (_, data), _ in variants]
+        teams = [ranks for _, ranks in variants]
+        merger = Merger(outlines, teams, compare=options.check_replicas)
+        names = next(n for n, ranks in zip(merger.local_names, teams, strict=True) if peers.rank in ranks)
+        tree, specs = merger.tree, merger.specs
+        tensors = {name: tensors[local] for name, local in names.items()}
+    shares, own = plan_save(specs), captured.own
+    own_pieces = [
+        Piece(name, s.dtype, Box.whole(s.shape), s.nbytes) for name, s in own.specs.untied().items()
+    ]
+    slots = pieces_by_slot(shares, peers.rank, own_pieces)
+    plan = _Plan(captured.storage, tree, shares, slots, own.encode() if own.tree["trees"] else b"")
+    return plan, tensors | captured.own_tensors
+
+
+def _stage(
+    peers: GroupPeers, plan: _Plan, tensors: dict[str, torch.Tensor], options: Options, *, is_behind: bool
+) -> _Staged:
+    held, specs = {name: dict(local_pieces(tensor)) for name, tensor in tensors.items()}, plan.shares.tensors
+    checked = {name: held[name] for name in held if name in specs} if options.check_replicas else {}
+    replicas = Replicas(specs, checked, peers.rank, peers.threads)
+    views = [[_view(held[p.name], p.box) for p in pieces if p.nbytes] for pieces in plan.slots.values()]
+    snapshot = Snapshot(views) if is_behind else None
+    streams = map(tensor_stream, views) if snapshot is None else map(stream_from, snapshot.files)
+    files = zip(plan.slots.items(), streams, strict=True)
+    contents = [Content(peers.rank, slot, pieces, stream) for (slot, pieces), stream in files]
+    return _Staged(plan, replicas, contents, snapshot)
+
+
+def _write(staged: _Staged, begun: folder.Begun, options: Options, rank: int, threads: int) -> list[DataFile]:
+    total = sum(content.nbytes for content in staged.contents)
+    with Progress("Saving", total, False if rank else options.progress) as bar:
+        writer = FileWriter(staged.plan.storage, begun.save_id, options.fsync, bar, begun.seeks_back, threads)
+        return writer.write(staged.contents)
+
+
+def _finish(
+    peers: Peers, write: Callable[[], list[DataFile]], plan: _Plan, begun: folder.Begun, options: Options
+) -> None:
+    """Rank 0 commits the files of all, or deletes them."""
+    undo = [partial(folder.discard, plan.storage, begun)] * (peers.rank == 0)
+
+    def discard() -> None:
+        while undo:
+            undo.pop()()
+
+    def commit(reports: list[tuple[Any, bytes]]) -> None:
+        manifest = _manifest(plan, begun.save_id, reports)
+        undo.clear()  # Only the commit can tell whether it is still safe.
+        folder.commit(plan.storage, begun, manifest, overwrite=options.overwrite, fsync=options.fsync)
+        options.after_commit()
+
+    try:
+        peers.submit(
+            write, lambda files: (files, plan.own), commit, on_failure=discard, consequence=_UNTOUCHED
+        )
+    finally:
+        discard()
+
+
+def _manifest(plan: _Plan, save_id: str, reports: list[tuple[Any, bytes]]) -> Manifest:
+    files = [file for written, _ in reports for file in msgspec.convert(written, list[DataFile])]
+    specs, divisions = ModelSpecs(plan.shares.tensors, ties=plan.shares.ties), dict(plan.shares.divisions)
+    for rank, (_, data) in enumerate(reports):
+        if data:
+            own = Outline.decode(data, len(reports))
+            specs.update(own.specs)
+            specs.ties |= own.specs.ties
+            divisions |= dict.fromkeys(own.specs.untied(), Division())
+            for keys, node in own.tree["trees"]:
+                _at(plan.tree, keys)[rank] = node
+    return Manifest(save_id, len(reports), specs, divisions, files, plan.tree)
 
 
 def _view(held: Mapping[Box, torch.Tensor], box: Box) -> torch.Tensor:

@@ -223,7 +223,9 @@ def test_everything_is_on_disk_before_the_commit(saved, monkeypatch):
         lambda fd: events.append(kinds.get(os.fstat(fd).st_ino, "file")),
     )
     monkeypatch.setattr(os, "replace", lambda *paths: (events.append("commit"), replace(*paths)))
-    monkeypatch.setattr(os, "unlink", lambda path: (events.append("delete"), unlink(path)))
+    monkeypatch.setattr(
+        os, "unlink", lambda path: (events.extend(["delete"] * path.endswith(".safetensors")), unlink(path))
+    )
     pk.save(saved, zeros(), overwrite=True)
     assert events == ["file", "file", "folder", "commit", "folder", "delete"]
 

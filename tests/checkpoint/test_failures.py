@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 import parakit as pk
-from parakit.checkpoint.io import background
+from parakit.checkpoint import saving
+from parakit.checkpoint.agreement import store_peers
+from parakit.checkpoint.formats.native.data_file import FileWriter
 from parakit.checkpoint.stores.local import LocalWriter
 from tests import soak_kills
 from tests.checkpoint.helpers import assert_same, make_model, raises, snapshot, train
@@ -109,15 +111,15 @@ def save_behind_training(folder):
         assert saved["optim"]["state"]["1.weight"]["step"] == step + 1
 
     # A slow rank is waited for, and a silent one is not.
-    background.SILENCE_SECONDS = 3
+    store_peers.SILENCE_SECONDS = 3
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == 1:
             finish = LocalWriter.finish
             patch.setattr(LocalWriter, "finish", lambda writer: (time.sleep(4), finish(writer)))
         manager.save_async(8, rows(8.0)).result()
-    background.SILENCE_SECONDS = 0.5
+    store_peers.SILENCE_SECONDS = 0.5
     if dist.get_rank() == 1:
-        background.Background.start = lambda *call: None
+        saving.start_save = lambda *call: None
         manager.save_async(9, rows(9.0))
     else:
         with raises("On rank 1: It gave no sign of life"):
@@ -155,7 +157,7 @@ def test_a_background_save_has_the_values_of_its_call(tmp_path, held_writes):
 
 
 def test_a_background_failure_is_logged_even_if_nobody_asks(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(os, "writev", failing(errno.ENOSPC))
+    monkeypatch.setattr(os, "pwritev", failing(errno.ENOSPC))
     assert isinstance(pk.save_async(tmp_path, {"w": torch.ones(1)}).exception(), pk.CheckpointError)
     assert "No space left" in caplog.text
 
@@ -163,8 +165,8 @@ def test_a_background_failure_is_logged_even_if_nobody_asks(tmp_path, monkeypatc
 @pytest.fixture
 def held_writes(monkeypatch):
     """Background saves write nothing until this event is set."""
-    released, write = threading.Event(), LocalWriter.write
-    monkeypatch.setattr(LocalWriter, "write", lambda *call: (released.wait(60), write(*call)))
+    released, write = threading.Event(), FileWriter.write
+    monkeypatch.setattr(FileWriter, "write", lambda *call: released.wait(60) and write(*call))
     yield released
     released.set()
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import parakit as pk
-from parakit.checkpoint.formats.native.offline import SLAB_BYTES
 from parakit.checkpoint.io import memory, progress
+from parakit.checkpoint.io.streams import SLAB_BYTES
 from tests.checkpoint.helpers import make_model, train
 
 

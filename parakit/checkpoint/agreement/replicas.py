@@ -5,27 +5,29 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
+from itertools import accumulate, pairwise
 
 import torch
 from xxhash import xxh3_64_digest
 
 from parakit.checkpoint.agreement.peers import Peers
-from parakit.checkpoint.formats.native.data_file import sum_stream
-from parakit.checkpoint.io.fetching import SUM_BYTES
-from parakit.checkpoint.io.memory import stream_of
+from parakit.checkpoint.io.checksums import SUM_BYTES, sum_stream
+from parakit.checkpoint.io.tensor_streams import tensor_stream
+from parakit.checkpoint.io.workers import threads_for
 from parakit.checkpoint.state.outline import PER_RANK_HINT
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.spec import ModelSpecs, TensorSpec, shards_of
 
 _MOST_NAMES_SHOWN = 5
+_BLOCK = 1 << 20
 
 
 class Replicas:
     """The hashes of this rank's replicated boxes. A team is the set of ranks that hold a box."""
 
     def __init__(
-        self, specs: ModelSpecs, pieces: Mapping[str, Mapping[Box, torch.Tensor]], rank: int
+        self, specs: ModelSpecs, pieces: Mapping[str, Mapping[Box, torch.Tensor]], rank: int, threads: int
     ) -> None:
         @cache
         def teams_of(spec: TensorSpec) -> list[tuple[Box, bytes]]:
@@ -41,9 +43,15 @@ class Replicas:
             for box, team in () if name in specs.buffers else teams_of(specs[name]):
                 self._names[team].append(name)
                 tensors[team].append(held[box])
+        self._sizes = {team: [tensor.nbytes for tensor in held] for team, held in tensors.items()}
         self._sums = {
-            team: sum_stream(stream_of(held), [tensor.nbytes for tensor in held], lambda size: size)
-            for team, held in tensors.items()
+            team: sum_stream(
+                tensor_stream(tensors[team]),
+                sizes,
+                threads=threads_for(sum(sizes), len(sizes), threads),
+                block_of=lambda size: _BLOCK,
+            )
+            for team, sizes in self._sizes.items()
         }
 
     def report(self) -> dict[bytes, bytes]:
@@ -63,20 +71,23 @@ class Replicas:
     def explain(self, peers: Peers, team: bytes, one: int, other: int) -> None:
         """Raises, on every rank, the error that names the tensors behind a dispute."""
 
-        def details() -> tuple[list[str], bytes] | None:
-            return (self._names[team], self._sums[team]) if peers.rank in (one, other) else None
+        def details() -> list[tuple[str, bytes]] | None:
+            if peers.rank not in (one, other):
+                return None
+            ends = accumulate((-(-size // _BLOCK) * SUM_BYTES for size in self._sizes[team]), initial=0)
+            places = zip(self._names[team], pairwise(ends), strict=True)
+            return [(name, self._sums[team][start:stop]) for name, (start, stop) in places]
 
-        def judge(reports: list[tuple[list[str], bytes]]) -> None:
-            (names, left), (_, right) = reports[one], reports[other]
-            places = [slice(at * SUM_BYTES, (at + 1) * SUM_BYTES) for at in range(len(names))]
-            differing = list({n: None for n, at in zip(names, places, strict=True) if left[at] != right[at]})
+        def judge(reports: list[list[tuple[str, bytes]]]) -> None:
+            pairs = zip(reports[one], reports[other], strict=True)
+            differing = list({left[0]: None for left, right in pairs if left != right})
             listed = ", ".join(map(repr, differing[:_MOST_NAMES_SHOWN]))
             if len(differing) > _MOST_NAMES_SHOWN:
                 listed += f" and {len(differing) - _MOST_NAMES_SHOWN:,} more"
             raise CheckpointError(
-                f"Cannot save {listed}: ranks {one} and {other} should hold equal copies, but their values "
-                f"differ. {PER_RANK_HINT} If they are parameters, the replicas have drifted apart or were "
-                "seeded differently. Nothing was written."
+                f"Cannot save {listed}: ranks {peers.members[one]} and {peers.members[other]} should hold "
+                f"equal copies, but their values differ. {PER_RANK_HINT} If they are parameters, the "
+                "replicas have drifted apart or were seeded differently. Nothing was written."
             )
 
         peers.decide(details, judge)

@@ -42,6 +42,13 @@ class CrcReader(Reader):
         self._deflated.append((start, packed_size))
         return len(self._deflated) * _INFLATED_STRIDE
 
+    @property
+    def in_order(self) -> bool:  # type: ignore[override]
+        return self._file.in_order or bool(self._watched)
+
+    def hold(self) -> None:
+        self._file.hold()
+
     def watch(self, span: Span, name: str) -> None:
         if span.crc and span.size:
             self._watched[span.start] = (span, name, 0)

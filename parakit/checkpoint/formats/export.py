@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from parakit.checkpoint.formats.elements import cast
-from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.io.fetching import WINDOW, bytes_of
 from parakit.checkpoint.io.progress import Progress
+from parakit.checkpoint.io.streams import slabs
 from parakit.geometry.box import Box
 from parakit.geometry.spec import ModelSpecs
 

@@ -5,16 +5,20 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parakit.checkpoint.io.fetching import Fetch, Place, fetch, lock_of, raw_array, verify_chunk
+from parakit.checkpoint.formats.read_ahead import ReadAhead
+from parakit.checkpoint.io.fetching import Fetch, Fetching, Place, Sink, fetch, lock_of, raw_array
 from parakit.checkpoint.io.progress import Progress
-from parakit.checkpoint.stores.storage import DamageError, Storage
+from parakit.checkpoint.io.workers import thread_count
+from parakit.checkpoint.stores.storage import DamageError, ReplacedError, Storage
+from parakit.checkpoint.stores.threads import map_in_threads
 from parakit.checkpoint.tree.nodes import Stored, leaves
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_FAULTS_SHOWN = 20
+_FILES_VERIFIED_AT_ONCE = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +61,7 @@ class Backend(Source):
     checksummed = False
     identity: str = ""
     """Differs between two saves to one path, if the format can tell them apart."""
+    _ahead: ReadAhead | None = None
 
     @abstractmethod
     def locate(self, name: str, chunk: int) -> Place:
@@ -63,6 +69,25 @@ class Backend(Source):
 
     def prepare(self, chunks: Iterable[tuple[str, int]]) -> None:
         """A hint that these (stored name, chunk) pairs are located next, for formats that batch that."""
+
+    def expect(self, boxes: Iterable[tuple[str, Box]]) -> None:
+        """A hint that `read_raw` is asked for these boxes next, in any parts. An empty one ends the last."""
+        if not self.storage.is_local:
+            self._ahead = ReadAhead(self.tensors, boxes)
+
+    def check_current(self) -> None:
+        """Raises a ReplacedError if it has been overwritten or deleted, where the format can tell."""
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Tells a checkpoint that another process has replaced from one that is damaged."""
+        try:
+            yield
+        except ReplacedError:
+            raise
+        except CheckpointError:
+            self.check_current()
+            raise
 
     @cached_property
     def tree(self) -> dict[Any, Any]:
@@ -96,22 +121,33 @@ class Backend(Source):
             near = similar_name(str(name), list(self.tensors))
             hint = f"Did you mean {near!r}?" if near else "Its .tensors and .values list the names."
             raise CheckpointError(f"{self.path} has no tensor named {name!r}. {hint}")
-        saved = self.tensors[name]
-        box = Box.whole(saved.shape) if box is None else box
-        spec = TensorSpec(saved.shape, saved.dtype, Layout.from_boxes({0: [box]}))
-        plan = LoadPlan(self, ModelSpecs({name: spec}), {name: self.ties.get(name, name)}, [])
-        out = raw_array(box.sizes, saved.itemsize)
-        fetch(self, [Fetch.of(plan, read, out) for read in plan.reads(0)])
-        return out
+        box = Box.whole(self.tensors[name].shape) if box is None else box
+        found = self._ahead.take(name, box, self._read_boxes) if self._ahead else None
+        return self._read_boxes([(name, box)])[0] if found is None else found
+
+    def read_into(self, targets: Iterable[tuple[str, Box, Sink]]) -> None:
+        """Fills each sink, which has the sizes of its box, in one batch of reads."""
+        fetches = []
+        for name, box, sink in targets:
+            saved = self.tensors[name]
+            spec = TensorSpec(saved.shape, saved.dtype, Layout.from_boxes({0: [box]}))
+            plan = LoadPlan(self, ModelSpecs({name: spec}), {name: self.ties.get(name, name)}, [])
+            fetches += [Fetch.of(plan, read, sink) for read in plan.reads(0)]
+        with self.watched():
+            fetch(self, fetches)
+
+    def _read_boxes(self, boxes: Sequence[tuple[str, Box]]) -> list[np.ndarray]:
+        targets = [(name, box, raw_array(box.sizes, self.tensors[name].itemsize)) for name, box in boxes]
+        self.read_into(targets)
+        return [array for *_, array in targets]
 
     def verify(self, *, progress: bool | None = None) -> Verification:
         """See `Checkpoint.verify`."""
         by_file = self.chunks_by_file()
-        faults: list[str] = []
         with Progress("Verifying", self.nbytes, progress) as bar, lock_of(self):
-            for file, chunks in by_file.items():
-                faults += dict.fromkeys(self.faults_in(file, chunks, bar))
+            faults = list(dict.fromkeys(self.faults_among(by_file, bar)))
         if faults:
+            self.check_current()
             hidden = len(faults) - _MOST_FAULTS_SHOWN
             lines = faults[:_MOST_FAULTS_SHOWN] + [f"and {hidden:,} more"] * (hidden > 0)
             raise DamageError("\n  ".join([f"The checkpoint {self.path} is damaged:", *lines]))
@@ -133,18 +169,32 @@ class Backend(Source):
                     found[self.file_of(name, chunk)].append((name, chunk))
         return found
 
+    def faults_among(self, by_file: dict[str, list[tuple[str, int]]], progress: Progress) -> Iterable[str]:
+        """What is wrong with the chunks of these files."""
+        at_once = min(self.storage.concurrency, _FILES_VERIFIED_AT_ONCE)
+        found = map_in_threads(
+            lambda f: list(self.faults_in(f, by_file[f], progress)), list(by_file), at_once
+        )
+        return [fault for faults in found for fault in faults]
+
     def faults_in(self, file: str, chunks: list[tuple[str, int]], progress: Progress) -> Iterable[str]:
         """What is wrong with these chunks of one file."""
-        readers = set()
+        return self._faults_of(chunks, progress)
+
+    def _faults_of(self, chunks: list[tuple[str, int]], progress: Progress) -> list[str]:
+        faults, located = list[CheckpointError](), []
         for name, chunk in chunks:
             try:
-                place = self.locate(name, chunk)
-                readers.add(place.reader)
-                verify_chunk(self, name, chunk, place, progress)
+                self.locate(name, chunk)
+                located.append((name, chunk))
             except CheckpointError as error:
-                yield str(error)
-        for reader in readers:
-            reader.close()
+                faults.append(error)
+        try:
+            with Fetching(self, [], located) as fetching:
+                fetching.run(progress, thread_count(), on_fault=faults.append)
+        except CheckpointError as error:
+            faults.append(error)
+        return sorted(map(str, faults))
 
     def stray_files(self) -> list[str]:
         """Data files in the folder that are no part of the checkpoint."""

@@ -1,256 +1,252 @@
-"""Runs the reads of a load plan: fetches their byte ranges, checks them, and puts the elements in place."""
+"""Runs the reads of a load plan, in stripes of their files that threads, or ranks, can share out."""
 
 from __future__ import annotations
 
 import math
-import mmap
+import resource
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
+from typing import NamedTuple, Protocol, Self
 from weakref import WeakKeyDictionary
 
-import numpy as np
-from xxhash import xxh3_64_digest
-
 from parakit.checkpoint.io.progress import Progress
-from parakit.checkpoint.stores.storage import DamageError, Reader, reading
-from parakit.planning.byte_ranges import checksum_block
-from parakit.planning.chunks import boxes_of_range
-from parakit.planning.load_plan import LoadPlan, Read
+from parakit.checkpoint.io.windows import WINDOW as WINDOW
+from parakit.checkpoint.io.windows import ChecksumError, Window, carry_out, windows_of, windows_to_check
+from parakit.checkpoint.io.windows import Fetch as Fetch
+from parakit.checkpoint.io.windows import Place as Place
+from parakit.checkpoint.io.windows import Sink as Sink
+from parakit.checkpoint.io.windows import bytes_of as bytes_of
+from parakit.checkpoint.io.windows import raw_array as raw_array
+from parakit.checkpoint.io.windows import raw_dtype as raw_dtype
+from parakit.checkpoint.io.workers import thread_count, threads_for
+from parakit.checkpoint.stores.ranges import Ranges, joined
+from parakit.checkpoint.stores.storage import DamageError, Reader, Storage, reading
+from parakit.checkpoint.stores.threads import map_in_threads
+from parakit.errors import CheckpointError
+from parakit.geometry.spec import TensorSpec
+from parakit.planning.chunks import Chunks
 
-if TYPE_CHECKING:
-    from parakit.checkpoint.formats.reader import Backend
+STRIPE_BYTES = 4 << 20
+UNDER_WAY_BYTES = 64 << 20
+"""Asked of a distant store at a time."""
+_ORDERED_FILES_AT_ONCE = 2  # From a distant store. Each has a read-ahead of its own.
 
-WINDOW = 1 << 20
-"""Bytes moved at a time: few enough to be hashed while in cache, and a whole number of checksum blocks."""
-SUM_BYTES = 8
-
-_WORTH_READING_IN_PLACE = 32 << 10
-_RAW_DTYPES = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
-_thread = threading.local()
-_LOCKS: WeakKeyDictionary[Backend, threading.RLock] = WeakKeyDictionary()
-
-
-class Place(NamedTuple):
-    """A chunk starts at byte `offset` of `reader`. `sums` has the checksum of each of its blocks.
-
-    A chunk that is not row-major has a `gather` function, which copies a read out of it instead.
-    """
-
-    reader: Reader
-    offset: int
-    sums: bytes | None = None
-    gather: Callable[[Read, Sink], None] | None = None
+Parts = list[tuple[int, bytes | memoryview]]
+"""Stretches of a file that are in memory, by their ascending offsets."""
 
 
-class Sink(Protocol):
-    """Takes raw elements for a target shard. A numpy array is the simplest one."""
+class Stored(Protocol):
+    """What reading needs of an opened checkpoint."""
 
-    def __setitem__(self, index: Any, values: np.ndarray, /) -> None: ...
+    storage: Storage
+    tensors: Mapping[str, TensorSpec]
 
-
-class Fetch(NamedTuple):
-    """One read of a plan, from the tensor stored as `name`, with the sink for the read's target shard."""
-
-    name: str
-    read: Read
-    ranges: Sequence[tuple[int, int]]
-    sink: Sink
-
-    @classmethod
-    def of(cls, plan: LoadPlan, read: Read, sink: Sink) -> Fetch:
-        return cls(plan.stored_names[read.name], read, plan.byte_ranges(read), sink)
+    def chunks(self, name: str) -> Chunks: ...
+    def file_of(self, name: str, chunk: int) -> str: ...
+    def prepare(self, chunks: Iterable[tuple[str, int]]) -> None: ...
+    def locate(self, name: str, chunk: int) -> Place: ...
 
 
-class _ChecksumError(Exception):
-    pass
+_LOCKS: WeakKeyDictionary[Stored, threading.RLock] = WeakKeyDictionary()
 
 
-def raw_dtype(itemsize: int) -> np.dtype:
-    """A dtype that copies elements of this size bit for bit."""
-    return _RAW_DTYPES[itemsize]
-
-
-def raw_array(shape: Sequence[int], itemsize: int) -> np.ndarray:
-    return np.empty(shape, _RAW_DTYPES[itemsize])
-
-
-def bytes_of(array: np.ndarray) -> memoryview:
-    """The memory of a contiguous array, as flat bytes."""
-    return array.reshape(-1).view(np.uint8).data
-
-
-def block_sums(data: memoryview, block: int) -> bytes:
-    """The checksums of consecutive blocks."""
-    return b"".join(map(xxh3_64_digest, map(data.__getitem__, _blocks(len(data), block))))
-
-
-@lru_cache(maxsize=256)
-def _blocks(size: int, block: int) -> list[slice]:
-    return [slice(start, start + block) for start in range(0, size, block)]
-
-
-class Fetching:
-    """Reads that are carried out one file after another, in the order of their bytes."""
-
-    def __init__(self, checkpoint: Backend, fetches: Sequence[Fetch]) -> None:
-        self._checkpoint = checkpoint
-        self._by_file: dict[str, list[Fetch]] = defaultdict(list)
-        self._places: dict[str, list[Place]] = {}
-        checkpoint.prepare((item.name, item.read.chunk) for item in fetches)
-        for item in fetches:
-            self._by_file[checkpoint.file_of(item.name, item.read.chunk)].append(item)
-        # A missing, truncated or swapped file is found here, before any data is read.
-        for file, items in self._by_file.items():
-            self._places[file] = [checkpoint.locate(item.name, item.read.chunk) for item in items]
-        self.nbytes = sum([stop - start for item in fetches for start, stop in item.ranges])
-
-    def run(self, progress: Progress) -> None:
-        for file, items in self._by_file.items():
-            path, by_reader = self._checkpoint.storage.path_of(file), defaultdict(list)
-            for place, item in zip(self._places[file], items, strict=True):
-                if place.gather is None:
-                    by_reader[place.reader].append((place, item))
-                else:
-                    with place.reader, reading(path, repr(item.name)):
-                        place.gather(item.read, item.sink)
-                    progress.add(sum(stop - start for start, stop in item.ranges))
-            for reader, placed in by_reader.items():
-                placed.sort(key=lambda pair: pair[0].offset + pair[1].ranges[0][0])
-                with reader:
-                    reader.expect([(at.offset + a, at.offset + b) for at, it in placed for a, b in it.ranges])
-                    for place, item in placed:
-                        try:
-                            _run(place, item, progress)
-                        except (OSError, EOFError, _ChecksumError) as error:
-                            _explain(error, path, item.name)
-
-
-def fetch(checkpoint: Backend, fetches: Sequence[Fetch]) -> None:
-    """Carries out reads at once."""
-    with lock_of(checkpoint):
-        Fetching(checkpoint, fetches).run(Progress("", 0, False))
-
-
-def lock_of(checkpoint: Backend) -> threading.RLock:
-    """Threads take turns at a checkpoint, or one would close a reader that another is using."""
+def lock_of(checkpoint: Stored) -> threading.RLock:
+    """Callers take turns at a checkpoint, or one would close a reader that another is using."""
     return _LOCKS.setdefault(checkpoint, threading.RLock())
 
 
-def verify_chunk(checkpoint: Backend, name: str, chunk: int, place: Place, progress: Progress) -> None:
-    """Reads one chunk and checks its sums."""
-    size = math.prod(checkpoint.chunks(name).boxes.sizes[chunk].tolist()) * checkpoint.tensors[name].itemsize
-    try:
-        place.reader.expect([(place.offset, place.offset + size)])
-        for start, stop in _windows([(0, size)]):
-            _read(place, start, _scratch()[: stop - start], checksum_block(size))
-            progress.add(stop - start)
-    except (OSError, EOFError, _ChecksumError) as error:
-        _explain(error, checkpoint.storage.path_of(checkpoint.file_of(name, chunk)), name)
+class Stripe(NamedTuple):
+    """The windows in one stretch of a file, in the order of their bytes. It means the same on every rank."""
+
+    file: str
+    number: int
+    reader: Reader
+    windows: list[Window]
+
+    def ranges(self) -> Ranges:
+        return joined([(w.offset, w.offset + w.stop - w.start) for w in self.windows])
+
+
+class Fetching:
+    """Reads that have been located. `stripes` are those that any thread or rank may carry out.
+
+    A missing, truncated or swapped file is found on construction, before any data is read. From then until
+    `close`, a local file stays readable even if another process deletes it.
+    """
+
+    def __init__(
+        self, checkpoint: Stored, fetches: Sequence[Fetch], checks: Sequence[tuple[str, int]] = ()
+    ) -> None:
+        """`checks` are the (stored name, chunk) pairs to read only for their sums."""
+        self._storage = checkpoint.storage
+        self._gathers: list[tuple[str, Place, Fetch]] = []
+        checkpoint.prepare([(item.name, item.read.chunk) for item in fetches])
+        by_reader: dict[tuple[str, Reader], list[Window]] = defaultdict(list)
+        for file, items in _by_file(checkpoint, fetches).items():
+            for item in items:
+                place = checkpoint.locate(item.name, item.read.chunk)
+                if place.gather is None:
+                    by_reader[file, place.reader] += windows_of(place, item)
+                else:
+                    self._gathers.append((file, place, item))
+        for name, chunk in checks:
+            place, sizes = checkpoint.locate(name, chunk), checkpoint.chunks(name).boxes.sizes[chunk].tolist()
+            windows = windows_to_check(place, name, math.prod(sizes) * checkpoint.tensors[name].itemsize)
+            by_reader[checkpoint.file_of(name, chunk), place.reader] += windows
+
+        self.stripes: list[Stripe] = []
+        self._ordered: dict[str, list[Stripe]] = defaultdict(list)
+        for (file, reader), windows in by_reader.items():
+            windows.sort(key=itemgetter(0))
+            if reader.in_order:
+                self._ordered[file].append(Stripe(file, 0, reader, windows))
+            else:
+                self.stripes += _stripes(file, reader, windows)
+        self._window_count = sum(map(len, by_reader.values()))
+        self.nbytes = sum([w.stop - w.start for windows in by_reader.values() for w in windows])
+        self.nbytes += sum(stop - start for *_, item in self._gathers for start, stop in item.ranges)
+        self._readers = list(by_reader)
+        self._left, self._counting = Counter(stripe.reader for stripe in self.stripes), threading.Lock()
+        for file, reader in self._readers[: _spare_descriptors()]:
+            with reading(self._storage.path_of(file), repr(by_reader[file, reader][0].name)):
+                reader.hold()
+
+    def run(
+        self,
+        progress: Progress,
+        threads: int,
+        stripes: Sequence[Stripe] | None = None,
+        on_fault: Callable[[CheckpointError], None] | None = None,
+    ) -> None:
+        """Carries out the reads; of `self.stripes`, only these. With `on_fault`, it goes on after one."""
+        stripes = self.stripes if stripes is None else stripes
+        threads = files_at_once = threads_for(self.nbytes, self._window_count, threads)
+        if self._storage.concurrency > 1:
+            spans = (
+                s.windows[-1].offset + s.windows[-1].stop - s.windows[-1].start - s.windows[0].offset
+                for s in stripes
+            )
+            threads = min(self._storage.concurrency, UNDER_WAY_BYTES // max(spans, default=1))
+            files_at_once = (
+                self._storage.concurrency if self.nbytes <= UNDER_WAY_BYTES else _ORDERED_FILES_AT_ONCE
+            )
+
+        def read_in_order(of_one_file: list[Stripe]) -> None:
+            for stripe in of_one_file:
+                with stripe.reader:
+                    stripe.reader.expect([(w.offset, w.offset + w.stop - w.start) for w in stripe.windows])
+                    self._carry_out(stripe, stripe.reader.read_into, progress, on_fault)
+
+        map_in_threads(lambda stripe: self.finish(stripe, None, progress, on_fault), stripes, threads)
+        map_in_threads(read_in_order, list(self._ordered.values()), files_at_once)
+        for file, place, item in self._gathers:
+            assert place.gather is not None
+            with place.reader, reading(self._storage.path_of(file), repr(item.name)):
+                place.gather(item.read, item.sink)
+            progress.add(sum(stop - start for start, stop in item.ranges))
+
+    def get(self, stripe: Stripe, ranges: Ranges) -> Parts:
+        """Bytes of a stripe's file, unchecked."""
+        with reading(self._storage.path_of(stripe.file), repr(stripe.windows[0].name)):
+            return [(start, stripe.reader.read(start, stop - start)) for start, stop in ranges]
+
+    def finish(
+        self,
+        stripe: Stripe,
+        parts: Parts | None,
+        progress: Progress,
+        on_fault: Callable[[CheckpointError], None] | None = None,
+    ) -> None:
+        """Checks one stripe and puts it in place, from these parts or else from its file."""
+        if parts is None and not self._storage.is_local:
+            parts = self.get(stripe, stripe.ranges())
+        self._carry_out(
+            stripe, stripe.reader.read_into if parts is None else _from(parts), progress, on_fault
+        )
+        with self._counting:
+            self._left[stripe.reader] -= 1
+            if not self._left[stripe.reader]:
+                stripe.reader.close()
+
+    def _carry_out(
+        self,
+        stripe: Stripe,
+        read_into: Callable[[int, memoryview], None],
+        progress: Progress,
+        on_fault: Callable[[CheckpointError], None] | None,
+    ) -> None:
+        done = 0
+        for window in stripe.windows:
+            try:
+                carry_out(window, read_into)
+            except (OSError, EOFError, ChecksumError) as error:
+                try:
+                    _explain(error, self._storage.path_of(stripe.file), window.name)
+                except CheckpointError as fault:
+                    if on_fault is None:
+                        raise
+                    on_fault(fault)
+            if (done := done + window.stop - window.start) >= WINDOW:
+                progress.add(done)
+                done = 0
+        progress.add(done)
+
+    def close(self) -> None:
+        for _, reader in self._readers:
+            reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def fetch(checkpoint: Stored, fetches: Sequence[Fetch]) -> None:
+    """Carries out reads at once."""
+    with lock_of(checkpoint), Fetching(checkpoint, fetches) as fetching:
+        is_long = fetching.nbytes > 2 * STRIPE_BYTES
+        fetching.run(Progress("", 0, False), thread_count() if is_long else 1)
+
+
+def slice_of(parts: Parts, start: int, stop: int) -> memoryview:
+    """A range that lies within one of these parts."""
+    first, data = parts[bisect_right(parts, start, key=itemgetter(0)) - 1]
+    return memoryview(data)[start - first : stop - first]
+
+
+def _from(parts: Parts) -> Callable[[int, memoryview], None]:
+    def read_into(offset: int, out: memoryview) -> None:
+        out[:] = slice_of(parts, offset, offset + len(out))
+
+    return read_into
+
+
+def _by_file(checkpoint: Stored, fetches: Sequence[Fetch]) -> dict[str, list[Fetch]]:
+    found = defaultdict(list)
+    for item in fetches:
+        found[checkpoint.file_of(item.name, item.read.chunk)].append(item)
+    return found
+
+
+def _stripes(file: str, reader: Reader, windows: list[Window]) -> list[Stripe]:
+    found = defaultdict(list)
+    for window in windows:
+        # By where the window's cell of the grid begins, which ranks that want other parts of it agree on.
+        found[(window.offset - window.start % WINDOW) // STRIPE_BYTES].append(window)
+    return [Stripe(file, number, reader, held) for number, held in found.items()]
+
+
+def _spare_descriptors() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit // 4 if limit > 0 else 1 << 20
 
 
 def _explain(error: Exception, path: str, name: str) -> None:
-    if isinstance(error, _ChecksumError):
+    if isinstance(error, ChecksumError):
         raise DamageError(f"{path} is damaged: {name!r} fails its checksum in {error}.") from None
     with reading(path, repr(name)):
         raise error
-
-
-def _scratch() -> memoryview:
-    if not hasattr(_thread, "scratch"):
-        # Aligned: on some CPUs, a copy to 16 bytes past a page boundary is three times slower.
-        _thread.scratch = memoryview(mmap.mmap(-1, WINDOW, flags=mmap.MAP_PRIVATE))
-    return _thread.scratch
-
-
-def _windows(ranges: Sequence[tuple[int, int]]) -> Iterable[tuple[int, int]]:
-    if len(ranges) == 1 and ranges[0][1] - ranges[0][0] <= WINDOW:
-        return ranges
-    return ((at, min(at + WINDOW, stop)) for start, stop in ranges for at in range(start, stop, WINDOW))
-
-
-def _read(place: Place, start: int, out: memoryview, block: int) -> None:
-    place.reader.read_into(place.offset + start, out)
-    if place.sums is not None and not place.sums.startswith(
-        block_sums(out, block), start // block * SUM_BYTES
-    ):
-        first = place.offset + start
-        raise _ChecksumError(f"bytes {first:,} to {first + len(out):,}")
-
-
-def _run(place: Place, item: Fetch, progress: Progress) -> None:
-    read, sink, ranges = item.read, item.sink, item.ranges
-    cut = _Cut(read.source.sizes, read.source_offsets, read.target_offsets, read.sizes)
-    itemsize = read.nbytes // math.prod(read.sizes)
-    block = checksum_block(math.prod(cut.chunk_sizes) * itemsize)
-    direct = _contiguous_target(cut, sink) if read.nbytes > _WORTH_READING_IN_PLACE else None
-    if direct is not None and sum(stop - start for start, stop in ranges) == read.nbytes:
-        # Nothing but wanted bytes: they go straight into the tensor.
-        for start, stop in _windows(ranges):
-            _read(place, start, direct[: stop - start], block)
-            direct = direct[stop - start :]
-            progress.add(stop - start)
-        return
-
-    scratch = _scratch()
-    first = -1 if direct is None else _contiguous_start(cut) * itemsize
-    for start, stop in _windows(ranges):
-        if direct is not None and 0 <= first <= start and stop <= first + read.nbytes:
-            _read(place, start, direct[start - first : stop - first], block)
-        else:
-            _read(place, start, scratch[: stop - start], block)
-            for position, sizes, taken, given in _copies(cut, start // itemsize, stop // itemsize):
-                sink[given] = np.ndarray(sizes, _RAW_DTYPES[itemsize], scratch, position * itemsize)[taken]
-        progress.add(stop - start)
-
-
-class _Cut(NamedTuple):
-    """The geometry of a read, which tensors of one shape share."""
-
-    chunk_sizes: tuple[int, ...]
-    source_offsets: tuple[int, ...]
-    target_offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-
-
-def _contiguous_target(cut: _Cut, sink: Sink) -> memoryview | None:
-    """The memory that a read fills, if it is all of one piece."""
-    if not isinstance(sink, np.ndarray):
-        return None
-    if cut.sizes != sink.shape:
-        sink = sink[tuple([slice(a, a + n) for a, n in zip(cut.target_offsets, cut.sizes, strict=True)])]
-    return bytes_of(sink) if sink.flags.c_contiguous else None
-
-
-def _contiguous_start(cut: _Cut) -> int:
-    """The position in its chunk of a read's first element, or -1 if there are gaps between its elements."""
-    first = last = 0
-    for extent, offset, size in zip(cut.chunk_sizes, cut.source_offsets, cut.sizes, strict=True):
-        first, last = first * extent + offset, last * extent + offset + size - 1
-    return first if last - first + 1 == math.prod(cut.sizes) else -1
-
-
-@lru_cache(maxsize=2048)
-def _copies(cut: _Cut, start: int, stop: int) -> list[tuple[int, tuple[int, ...], Any, Any]]:
-    """How to get what a read wants out of the chunk's elements from `start` to `stop`.
-
-    Each entry is a box of them: its position and sizes, the index to take from it, and that in the target.
-    """
-    if not cut.sizes:
-        return [(0, (), ..., ...)]
-    copies, position = [], 0
-    for offsets, sizes in boxes_of_range(cut.chunk_sizes, start, stop):
-        taken, given = [], []
-        dims = zip(offsets, sizes, cut.source_offsets, cut.sizes, cut.target_offsets, strict=True)
-        for offset, size, wanted, wanted_size, target in dims:
-            low, high = max(offset, wanted), min(offset + size, wanted + wanted_size)
-            if low >= high:
-                break
-            taken.append(slice(low - offset, high - offset))
-            given.append(slice(low - wanted + target, high - wanted + target))
-        else:
-            copies.append((position, sizes, tuple(taken), tuple(given)))
-        position += math.prod(sizes)
-    return copies

@@ -1,9 +1,11 @@
-"""The background saves of this process that have not ended."""
+"""The threads of background saves, and waiting for those that have not ended."""
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
@@ -19,10 +21,31 @@ def wait_for_saves() -> None:
     wait(_SAVES.copy())
 
 
-def track(save: Future[None]) -> None:
+def start_save(work: Callable[[], None], beat: Callable[[threading.Thread], None] | None) -> Future[None]:
+    """Runs `work` on a thread that the interpreter waits for at exit, and `beat` on another beside it."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
+            logging.getLogger("parakit").error("A background save failed: %s", error)
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    worker = threading.Thread(target=run, name="parakit-save", daemon=False)
+    worker.start()
     _wait_at_exit()
-    _SAVES.add(save)
-    save.add_done_callback(_SAVES.discard)
+    _SAVES.add(future)
+    future.add_done_callback(_SAVES.discard)
+    if beat is not None:
+        threading.Thread(target=beat, args=(worker,), name="parakit-beat", daemon=True).start()
+    if not threading.main_thread().is_alive():  # The program is ending, and may not join it any more.
+        worker.join()
+    return future
 
 
 @cache

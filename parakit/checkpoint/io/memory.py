@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from parakit.checkpoint.formats.native.data_file import Batches, batched
-from parakit.checkpoint.formats.native.offline import SLAB_BYTES, slabs
 from parakit.checkpoint.io.fetching import Sink, bytes_of, raw_dtype
+from parakit.checkpoint.io.streams import SLAB_BYTES, Batches, batched, slabs
 from parakit.geometry.box import Box
 
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ class Progress:
 
     def __init__(self, label: str, total: int, show: bool | None) -> None:
         self._label, self._total, self._leave = label, total, bool(show)
-        self._done = 0
+        self._done, self._lock = 0, threading.Lock()
         self._bar: Any = None
         if show is None and _is_watched():
             self._due = time.monotonic() + _DELAY
@@ -23,9 +24,11 @@ class Progress:
             self._due = 0.0 if show else float("inf")
 
     def add(self, count: int) -> None:
-        self._done += count
-        if time.monotonic() >= self._due:
-            self._draw()
+        """Any thread may call this."""
+        with self._lock:
+            self._done += count
+            if time.monotonic() >= self._due:
+                self._draw()
 
     def _draw(self) -> None:
         if self._bar is None:

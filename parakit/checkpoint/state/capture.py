@@ -36,7 +36,6 @@ from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import ModelSpecs, TensorSpec
 from parakit.tensors.describe import is_distributed
-from parakit.tensors.groups import current_rank, current_world_size
 
 
 @dataclass
@@ -63,12 +62,13 @@ class Capture:
     `open_paths` are the modules, and the containers of stateful objects, whose keys may differ by rank.
     """
 
-    def __init__(self, state: Any, *, allow_pickle: bool) -> None:
+    def __init__(self, state: Any, *, allow_pickle: bool, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
         self.shared, self.own = Holding(), Holding()
         self.own_trees: list[tuple[tuple[Any, ...], Any]] = []
         self.open_paths = {""}
         self._allow_pickle, self._names = allow_pickle, Names()
-        self._own_layout = Layout(Mesh(rank=1).with_ranks([current_rank()]))
+        self._own_layout = Layout(Mesh(rank=1).with_ranks([self._rank]))
         self._parameters: dict[int, ParameterName] = {}
         self._buffers: set[int] = set()
         self._buffer_names: set[str] = set()
@@ -141,7 +141,7 @@ class Capture:
             inner = _Where(where.path, (*where.keys, None), True)
             self.own_trees.append((where.keys, self._node(value.value, inner)))
             placeholder = SavedPerRank()
-            placeholder.world_size = current_world_size()
+            placeholder.world_size = self._world_size
             return placeholder
         if isinstance(value, torch.Generator):
             return self._node(value.get_state(), where)
@@ -202,7 +202,7 @@ class Capture:
                 )
             spec = TensorSpec(spec.shape, spec.dtype, self._own_layout)
         holding = self.own if where.is_own else self.shared
-        name = self._names.new(where.path, current_rank() if where.is_own else None)
+        name = self._names.new(where.path, self._rank if where.is_own else None)
         first = holding.first_names.setdefault(examined.identity, name)
         holding.specs[name] = spec
         if first == name:

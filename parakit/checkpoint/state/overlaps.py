@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.formats.reader import Backend
+from parakit.checkpoint.io.streams import slabs
 from parakit.checkpoint.state.requests import Request
 from parakit.errors import CheckpointError
 from parakit.tensors.compat.dtensor import local_tensor

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.io.memory import as_tensor
+from parakit.checkpoint.io.streams import slabs
 from parakit.checkpoint.state import subclasses
 from parakit.checkpoint.state.live import examine
 from parakit.checkpoint.state.per_rank import PerRank, gathered
@@ -25,7 +25,7 @@ from parakit.geometry.text import format_count
 from parakit.planning.matching import Problem
 from parakit.tensors.compat.dtensor import local_tensor, with_piece
 from parakit.tensors.describe import is_distributed
-from parakit.tensors.groups import current_rank, current_world_size, default_device
+from parakit.tensors.groups import current_rank, default_device
 
 
 class Request(NamedTuple):
@@ -41,8 +41,16 @@ class Requests:
     """`by_name` has a Request for each saved name. With `all_ranks`, a PerRank gets every rank's value."""
 
     def __init__(
-        self, checkpoint: Backend, *, cast: bool, allow_pickle: bool, all_ranks: bool = False
+        self,
+        checkpoint: Backend,
+        *,
+        cast: bool,
+        allow_pickle: bool,
+        rank: int,
+        world_size: int,
+        all_ranks: bool = False,
     ) -> None:
+        self._rank, self._world_size = rank, world_size  # Within the group that loads.
         self.checkpoint, self.cast, self._all_ranks = checkpoint, cast, all_ranks
         self.by_name: dict[str, Request] = {}
         self.problems: list[Problem] = []
@@ -113,7 +121,7 @@ class Requests:
 
     def own_part(self, node: SavedPerRank, path: str, policy: str) -> list[Any]:
         """The node that this rank takes from a PerRank: none if it keeps its own, or has a problem."""
-        rank, world_size = current_rank(), current_world_size()
+        rank, world_size = self._rank, self._world_size
         parts = [node[saver] for saver in sorted(node)]
         if node.world_size == world_size:
             if rank not in node:
@@ -164,7 +172,7 @@ class Requests:
         if isinstance(node, SavedPerRank):
             if self._all_ranks:
                 by_rank = {rank: self.build(part, None, path) for rank, part in node.items()}
-                return gathered(by_rank, current_rank() if node.world_size == current_world_size() else None)
+                return gathered(by_rank, self._rank if node.world_size == self._world_size else None)
             parts = self.own_part(node, path, "error")
             return PerRank(self.build(parts[0], None, path)) if parts else like
         saved = self.checkpoint.tensors[node.name]

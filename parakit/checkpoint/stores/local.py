@@ -1,4 +1,4 @@
-"""A Storage on a POSIX file system."""
+"""A Storage on a file system: a local one, NFS, or a mounted bucket that cannot rename or seek back."""
 
 from __future__ import annotations
 
@@ -9,14 +9,21 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
-from parakit.checkpoint.stores.storage import Entry, Reader, Storage, Writer
+from parakit.checkpoint.stores.interface import Entry, Reader, Storage, Writer
+
+T = TypeVar("T")
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _WRITEBACK_BYTES = 8 << 20
-_WORTH_RESERVING = 1 << 20
+_WORTH_RESERVING = _COPY_BYTES = 1 << 20
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP)
+_GONE = (errno.ENOENT, errno.ESTALE)
 
 
 class LocalStorage(Storage):
@@ -32,11 +39,13 @@ class LocalStorage(Storage):
 
     def entries(self) -> dict[str, Entry]:
         found = {}
-        with suppress(FileNotFoundError), os.scandir(self.location) as listing:
+        with suppress(FileNotFoundError), _looked_up(os.scandir, self.location) as listing:
             for entry in listing:
                 try:
                     found[entry.name] = Entry(entry.stat().st_size, entry.is_dir(), entry.is_symlink())
-                except FileNotFoundError:
+                except OSError as error:
+                    if error.errno not in _GONE:
+                        raise
                     if os.path.islink(entry.path):
                         found[entry.name] = Entry(0)
         return found
@@ -47,7 +56,7 @@ class LocalStorage(Storage):
     def create(self, name: str, *, size: int, fsync: bool) -> LocalWriter:
         return LocalWriter(self.path_of(name), size, fsync)
 
-    def replace(self, name: str, data: bytes, *, fsync: bool) -> None:
+    def replace(self, name: str, data: bytes, *, fsync: bool, exclusive: bool = False) -> None:
         temporary = f"{name}.{secrets.token_hex(6)}.tmp"
         try:
             with self.create(temporary, size=len(data), fsync=fsync) as writer:
@@ -58,19 +67,53 @@ class LocalStorage(Storage):
             self.rename(temporary, name, fsync=fsync)
         except BaseException:
             with suppress(OSError):
-                self.remove(temporary)
+                if not self._holds_only_the_start(name, data):
+                    self.remove(temporary)
             raise
 
     def rename(self, old: str, new: str, *, fsync: bool) -> None:
-        os.replace(self.path_of(old), self.path_of(new))
+        try:
+            os.replace(self.path_of(old), self.path_of(new))
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            self._copy(old, new, fsync)
+            with suppress(OSError):
+                self.remove(old)
         if fsync:
             _sync_folder(self.location)
+
+    def _copy(self, old: str, new: str, fsync: bool) -> None:
+        with self.open(old) as reader:
+            size = reader.size()
+            with LocalWriter(self.path_of(new), 0, fsync, os.O_TRUNC) as writer:
+                for start in range(0, size, _COPY_BYTES):
+                    writer.write([reader.read(start, min(_COPY_BYTES, size - start))])
+
+    def _holds_only_the_start(self, name: str, data: bytes) -> bool:
+        with suppress(FileNotFoundError), self.open(name) as reader:
+            start = reader.read_all(len(data) - 1)
+            return start is not None and data.startswith(start)
+        return False
+
+    def can_seek_back(self, scratch: str) -> bool:
+        try:
+            with self.create(scratch, size=2, fsync=False) as writer:
+                writer.write([b"ab"])
+                writer.rewrite_start(b"b")
+        except OSError:  # Whatever else is wrong, the real writes will report.
+            return False
+        finally:
+            with suppress(OSError):
+                self.remove(scratch)
+        return True
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self.path_of(name))
 
     def make_folder(self, *, fsync: bool) -> None:
+        _refresh(self.location)
         parents, path = [], self.location
         while not os.path.exists(path):
             path = os.path.dirname(path)
@@ -84,51 +127,129 @@ class LocalStorage(Storage):
             os.rmdir(self.location)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        descriptor = os.open(self.location, os.O_RDONLY)
+    def locked(self, name: str) -> Iterator[None]:
+        # On NFS, a lock on the folder itself would hold on this host only.
+        path, descriptor = self.path_of(name), None
         try:
             with suppress(OSError):  # Many network file systems have no locks.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                while descriptor is None:
+                    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+                    if not _lock(descriptor, path):
+                        descriptor = os.close(descriptor)  # type: ignore[func-returns-value]
             yield
         finally:
-            # A data loader that was forked meanwhile shares the descriptor, so closing would not unlock.
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            _unlock(descriptor, path)
+
+
+def _lock(descriptor: int, path: str) -> bool:
+    """Waits for the lock. False if its last holder has deleted the file meanwhile."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Opening asks an NFS server, where os.stat would answer from the cache.
+        current = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        if error.errno in _GONE:
+            return False
+        raise
+    is_same = os.path.sameopenfile(descriptor, current)
+    os.close(current)
+    return is_same
+
+
+def _unlock(descriptor: int | None, path: str) -> None:
+    is_deleted = False
+    if descriptor is not None:
+        with suppress(OSError):
+            os.unlink(path)
+            is_deleted = True
+        # A data loader that was forked meanwhile shares the descriptor, so closing would not unlock.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        with suppress(OSError):
             os.close(descriptor)
+    if not is_deleted:  # A mounted bucket deletes no file that is open for writing.
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _looked_up(call: Callable[[str], T], path: str) -> T:
+    """Believes that a path is absent only once NFS's cached look-ups of it have been dropped."""
+    try:
+        return call(path)
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+    _refresh(path)
+    with _stale_as_missing(path):
+        return call(path)
+
+
+def _refresh(path: str) -> None:
+    """Opening a folder makes NFS ask its server whether it has changed."""
+    for folder in reversed(Path(path).parents):
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
+@contextmanager
+def _stale_as_missing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.ESTALE:  # Another host has deleted it.
+            raise FileNotFoundError(errno.ENOENT, error.strerror, path) from None
+        raise
+
+
+def _open(flags: int, path: str) -> int:
+    return os.open(path, flags, 0o666)
 
 
 class LocalReader(Reader):
+    in_order = False
+    _descriptor: int | None = None
+
     def __init__(self, path: str) -> None:
         self._path = path
-        self._descriptor: int | None = None
 
     def size(self) -> int:
-        status = os.stat(self._path if self._descriptor is None else self._descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError(errno.EINVAL, "it is not a regular file", self._path)
-        return status.st_size
+        with _stale_as_missing(self._path):
+            return os.fstat(self._open()).st_size
 
     def read_into(self, offset: int, out: memoryview) -> None:
         while len(out):
-            count = os.preadv(self._open(), [out], offset)
+            try:
+                count = os.preadv(self._open(), [out], offset)
+            except OSError:
+                with _stale_as_missing(self._path):
+                    raise
             if count == len(out):
                 return
             if not count:
                 raise EOFError(self._path)
             offset, out = offset + count, out[count:]
 
-    def read_all(self, limit: int) -> bytes | None:
-        self._open()  # The size and the bytes must be those of one file, even if it is replaced meanwhile.
-        return super().read_all(limit)
+    def hold(self) -> None:
+        self._open()
 
     def _open(self) -> int:
         if self._descriptor is None:
-            self.size()  # Opening a named pipe would block for ever.
-            self._descriptor = os.open(self._path, os.O_RDONLY)
+            # Without O_NONBLOCK, opening a named pipe would block for ever.
+            descriptor = _looked_up(partial(_open, os.O_RDONLY | os.O_NONBLOCK), self._path)
+            try:
+                if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                    raise OSError(errno.EINVAL, "it is not a regular file", self._path)
+                os.set_blocking(descriptor, True)
+                # Of two threads that open it at once, the first keeps its descriptor.
+                vars(self).setdefault("_descriptor", descriptor)
+            finally:
+                if self._descriptor != descriptor:
+                    os.close(descriptor)
+        assert self._descriptor is not None
         return self._descriptor
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor = vars(self).pop("_descriptor", None)
         if descriptor is not None:
             os.close(descriptor)
 
@@ -136,30 +257,36 @@ class LocalReader(Reader):
 
 
 class LocalWriter(Writer):
-    def __init__(self, path: str, size: int, fsync: bool) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    can_rewrite_start = can_write_anywhere = True
+
+    def __init__(self, path: str, size: int, fsync: bool, flags: int = os.O_EXCL) -> None:
+        self._descriptor = _looked_up(partial(_open, os.O_WRONLY | os.O_CREAT | flags), path)
         _reserve(self._descriptor, size)
-        self._fsync = fsync
-        self._written = self._flushed = 0
+        self._fsync, self._size = fsync, 0
 
     def write(self, buffers: Sequence[bytes | memoryview]) -> None:
-        for first in range(0, len(buffers), _MOST_BUFFERS):
-            batch = buffers[first : first + _MOST_BUFFERS]
-            total = sum(map(len, batch))
-            done = os.writev(self._descriptor, batch)
-            if done < total:
-                self._write_rest(memoryview(b"".join(batch))[done:])
-            self._written += total
-        if self._fsync and self._written - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written so far, so that fsync has little left to wait for.
-            length = self._written - self._flushed
-            os.posix_fadvise(self._descriptor, self._flushed, length, os.POSIX_FADV_DONTNEED)
-            self._flushed = self._written
+        self._size = self._write(self._size, buffers)
+
+    def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None:
+        self._write(offset, buffers)
 
     def rewrite_start(self, data: bytes) -> None:
-        os.lseek(self._descriptor, 0, os.SEEK_SET)
-        self._write_rest(memoryview(data))
-        os.lseek(self._descriptor, 0, os.SEEK_END)
+        self._write(0, [data])
+
+    def _write(self, start: int, buffers: Sequence[bytes | memoryview]) -> int:
+        end = start
+        for first in range(0, len(buffers), _MOST_BUFFERS):
+            batch = buffers[first : first + _MOST_BUFFERS]
+            total, done = sum(map(len, batch)), os.pwritev(self._descriptor, batch, end)
+            while done < total:
+                done += os.pwritev(self._descriptor, [memoryview(b"".join(batch))[done:]], end + done)
+            end += total
+        if self._fsync and hasattr(os, "posix_fadvise"):
+            first, last = (place - place % _WRITEBACK_BYTES for place in (start, end))
+            if first < last:
+                # This starts the disk on what is written so far, so that fsync has little left to wait for.
+                os.posix_fadvise(self._descriptor, first, last - first, os.POSIX_FADV_DONTNEED)
+        return end
 
     def finish(self) -> None:
         try:
@@ -171,10 +298,6 @@ class LocalWriter(Writer):
     def abandon(self) -> None:
         with suppress(OSError):
             os.close(self._descriptor)
-
-    def _write_rest(self, data: memoryview) -> None:
-        while len(data):
-            data = data[os.write(self._descriptor, data) :]
 
 
 def _reserve(descriptor: int, size: int) -> None:
@@ -197,7 +320,7 @@ def _sync_folder(path: str) -> None:
     try:
         _sync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, *_UNSUPPORTED):  # Some file systems cannot sync a folder.
             raise
     finally:
         os.close(descriptor)

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from parakit.checkpoint.stores.storage import Entry, Reader, Storage, Writer
+from parakit.checkpoint.stores.interface import Entry, Reader, Storage, Writer
+from parakit.checkpoint.stores.ranges import GAP_BYTES
 from parakit.errors import CheckpointError
 
 T = TypeVar("T")
@@ -27,10 +28,9 @@ PATIENCE = 60.0
 
 REQUEST_BYTES = 4 << 20
 IN_FLIGHT = 12
-GAP_BYTES = 128 << 10
-"""Fetching this much that is not needed takes less time than another request."""
-PART_BYTES = 16 << 20
-_MOST_PARTS = 9000  # S3 allows 10,000
+PART_BYTES = 8 << 20
+MOST_PARTS = 9000  # S3 allows 10,000
+CONNECTIONS = 128
 
 # These show an object only once all of it is there, and have no folders to make.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci", "memory"}
@@ -60,6 +60,7 @@ def _is_transient(error: Exception) -> bool:
             errno.EINVAL,
             errno.ENOSPC,
             errno.EROFS,
+            errno.ENOSYS,
         )
     # Each store's client has exception classes of its own.
     return any(_PASSING.search(kind.__name__) for kind in type(error).__mro__)
@@ -72,19 +73,26 @@ def _as_os_error(error: Exception) -> OSError:
 class RemoteStorage(Storage):
     def __init__(self, url: str) -> None:
         try:
-            self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False, **self._options())
         except (ImportError, ValueError) as error:
             raise CheckpointError(f"Cannot use {url}: {error}.") from None
         scheme, _, rest = url.rpartition("://")
         self.location, self._root = f"{scheme}://{rest.rstrip('/')}", root.rstrip("/")
         protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
         self.is_object_store = not _OBJECT_STORES.isdisjoint(protocols)
+        # Other clients, such as SFTP's, have one connection for all threads.
+        self.concurrency = CONNECTIONS if self.is_object_store or self._fs.async_impl else 1
+
+    def _options(self) -> dict[str, Any]:
+        return {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteStorage, (self.location,)
+        return type(self), (self.location,)
 
     def child(self, name: str) -> RemoteStorage:
-        return RemoteStorage(self.path_of(name))
+        child = object.__new__(type(self))
+        vars(child).update(vars(self), location=self.path_of(name), _root=self._key(name))
+        return child
 
     def entries(self) -> dict[str, Entry]:
         self._fs.invalidate_cache()
@@ -106,16 +114,36 @@ class RemoteStorage(Storage):
     def open(self, name: str) -> RemoteReader:
         return RemoteReader(self._fs, self._key(name))
 
-    def create(self, name: str, *, size: int, fsync: bool) -> RemoteWriter:
+    def create(self, name: str, *, size: int, fsync: bool) -> Writer:
         return RemoteWriter(self._fs, self._key(name), size)
 
-    def replace(self, name: str, data: bytes, *, fsync: bool) -> None:
+    def replace(self, name: str, data: bytes, *, fsync: bool, exclusive: bool = False) -> None:
         if self.is_object_store:
+            try:
+                if exclusive:
+                    return self._put_if_absent(name, data)
+            except OSError as error:
+                if error.errno != errno.ENOSYS:  # The server has no conditional writes.
+                    raise
             retrying(self._fs.pipe_file, self._key(name), data)
         else:
             temporary = f"{name}.{secrets.token_hex(6)}.tmp"
             retrying(self._fs.pipe_file, self._key(temporary), data)
             self.rename(temporary, name, fsync=fsync)
+
+    def _put_if_absent(self, name: str, data: bytes) -> None:
+        try:
+            retrying(self._fs.pipe_file, self._key(name), data, mode="create")
+        except OSError as error:
+            # Some servers' "precondition failed" arrives as EINVAL.
+            if not (isinstance(error, FileExistsError) or error.errno == errno.EINVAL):
+                raise
+            try:
+                found = self.open(name).read_all(len(data))
+            except FileNotFoundError:
+                raise error from None
+            if found != data:  # Or else an attempt whose answer was lost has written it.
+                raise FileExistsError(errno.EEXIST, "File exists", self.path_of(name)) from None
 
     def rename(self, old: str, new: str, *, fsync: bool) -> None:
         retrying(self._fs.mv, self._key(old), self._key(new))
@@ -140,6 +168,8 @@ class RemoteStorage(Storage):
 class RemoteReader(Reader):
     """Joins the expected ranges into requests, and keeps a bounded number of them under way."""
 
+    in_order = False
+
     def __init__(self, fs: Any, key: str) -> None:
         self._fs, self._key = fs, key
         self._planned: Iterator[tuple[int, int]] = iter(())
@@ -152,6 +182,24 @@ class RemoteReader(Reader):
             raise IsADirectoryError(errno.EISDIR, "it is not a regular file", self._key)
         return int(info["size"])
 
+    def read(self, offset: int, count: int) -> bytes:
+        if self._window or not 0 < count <= 4 * REQUEST_BYTES:
+            return super().read(offset, count)
+        return self._get(offset, offset + count)
+
+    def read_all(self, limit: int) -> bytes | None:
+        def attempt() -> bytes | None:
+            size = self.size()
+            if not 0 < size <= limit:
+                return None if size else b""
+            # One request gives one version of the file. A byte more shows that it has grown since.
+            data = self._fs.cat_file(self._key, start=0, end=size + 1)
+            if len(data) != size:
+                raise ConnectionError(f"asked for {size:,} bytes and got {len(data):,}")
+            return bytes(data)
+
+        return retrying(attempt)
+
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
         self._forget()
         self._planned = coalesce(ranges)
@@ -162,7 +210,7 @@ class RemoteReader(Reader):
             spans = enumerate(self._window)
             index = next((index for index, (start, stop, _) in spans if start <= offset < stop), None)
             if index is None:
-                start, data = offset, self._get(offset, offset + min(len(out), PART_BYTES))
+                start, data = offset, self._get(offset, offset + min(len(out), 4 * REQUEST_BYTES))
             else:
                 for _ in range(index):
                     self._window.popleft()[2].cancel()
@@ -227,7 +275,8 @@ class RemoteWriter(Writer):
 
     def __init__(self, fs: Any, key: str, size: int) -> None:
         self._fs, self._key = fs, key
-        self._part_bytes = max(PART_BYTES, size // _MOST_PARTS)
+        self._part_bytes = max(PART_BYTES, size // MOST_PARTS)
+        self.can_rewrite_start = size <= PART_BYTES
         self._held = bytearray()
         self._file: Any = None
 
@@ -239,7 +288,7 @@ class RemoteWriter(Writer):
     def _add(self, data: memoryview) -> None:
         if self._file is None:
             self._held += data
-            if len(self._held) < PART_BYTES:
+            if len(self._held) <= PART_BYTES:
                 return
             self._file = retrying(self._fs.open, self._key, "wb", block_size=self._part_bytes)
             data, self._held = memoryview(self._held), bytearray()
@@ -247,6 +296,10 @@ class RemoteWriter(Writer):
             self._file.write(data)
         except Exception as error:
             raise _as_os_error(error) from error.__cause__
+
+    def rewrite_start(self, data: bytes) -> None:
+        assert self._file is None
+        self._held[: len(data)] = data
 
     def finish(self) -> None:
         if self._file is None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from parakit.checkpoint.formats.checkpoint import Checkpoint
 from parakit.checkpoint.formats.elements import Tally, as_numbers
-from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.io.progress import Progress
+from parakit.checkpoint.io.streams import slabs
 from parakit.checkpoint.opening import open_backend
 from parakit.checkpoint.stores.storage import PathLike
 from parakit.checkpoint.tools.contents import Contents, Patterns, require_matches

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import msgspec
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
 from parakit.checkpoint.formats.native.folder import data_file_name
 from parakit.checkpoint.formats.native.manifest import VERSION, DataFile
@@ -21,24 +22,22 @@ from parakit.checkpoint.formats.safetensors.header import (
     encode_header,
     lay_out,
 )
-from parakit.checkpoint.io.fetching import SUM_BYTES, block_sums
+from parakit.checkpoint.io.checksums import SUM_BYTES, sum_stream
 from parakit.checkpoint.io.progress import Progress
-from parakit.checkpoint.stores.storage import Storage
+from parakit.checkpoint.io.streams import Stream
+from parakit.checkpoint.io.workers import threads_for
+from parakit.checkpoint.stores.storage import Storage, Writer
+from parakit.checkpoint.stores.threads import map_in_threads
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 from parakit.planning.byte_ranges import checksum_block
 from parakit.planning.save_plan import SavePlan
 
-BATCH_BYTES = 128 << 10
-"""Written at a time. Larger writes take larger pages of cache, which virtual machines are slow to supply."""
 SUMS_KEY = "parakit_xxh3"
 SAVE_KEY = "parakit_save"
 
-Batches = Iterable[Sequence[memoryview]]
-"""A stream of bytes. The memory of one batch may be reused once the next has been asked for."""
-Stream = Callable[[int], Batches]
-"""Gives the same bytes on each call. The argument, their place in the file, is a hint for `batched`."""
+_SMALL_FILE_BYTES, _SMALL_FILES_AT_ONCE = 4 << 20, 16
 
 
 class Piece(NamedTuple):
@@ -48,6 +47,19 @@ class Piece(NamedTuple):
     dtype: str
     box: Box
     nbytes: int
+
+
+class Content(NamedTuple):
+    """File number `slot` of a rank. `stream` gives the bytes of its pieces, the same on each call."""
+
+    rank: int
+    slot: int
+    pieces: list[Piece]
+    stream: Stream
+
+    @property
+    def nbytes(self) -> int:
+        return sum([piece.nbytes for piece in self.pieces])
 
 
 def stored_form(dtype: str, sizes: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
@@ -76,91 +88,60 @@ def pieces_by_slot(plan: SavePlan, rank: int, own: Iterable[Piece] = ()) -> dict
     return {slot: sorted(held, key=lambda piece: -ITEMSIZES[piece.dtype]) for slot, held in slots.items()}
 
 
-def batched(buffers: Iterable[memoryview], position: int = 0) -> Batches:
-    """Buffers as batches that end at round places of a file, if the first byte goes to `position`."""
-    batch, room = list[memoryview](), BATCH_BYTES - position % BATCH_BYTES
-    for data in buffers:
-        while len(data) >= room:
-            yield [*batch, data[:room]]
-            batch, data, room = [], data[room:], BATCH_BYTES
-        if len(data):
-            batch.append(data)
-            room -= len(data)
-    if batch:
-        yield batch
-
-
-class Summer:
-    """Sums the blocks of consecutive chunks, from a stream that may be cut anywhere."""
-
-    def __init__(self, sizes: Iterable[int], block_of: Callable[[int], int] = checksum_block) -> None:
-        self._sizes, self._block_of = filter(None, sizes), block_of
-        self._sums: list[bytes] = []
-        self._left = self._block = self._filled = 0
-        self._partial = xxh3_64()
-
-    def add(self, data: memoryview) -> None:
-        while len(data):
-            if not self._left:
-                self._left = next(self._sizes)
-                self._block = self._block_of(self._left)
-            count = min(len(data), self._left)
-            if not self._filled and (count == self._left or count >= self._block):
-                count -= 0 if count == self._left else count % self._block
-                self._sums.append(block_sums(data[:count], self._block))
-            else:
-                count = min(count, self._block - self._filled)
-                self._partial.update(data[:count])
-                self._filled += count
-                if self._filled == self._block or count == self._left:
-                    self._sums.append(self._partial.digest())
-                    self._partial.reset()
-                    self._filled = 0
-            self._left -= count
-            data = data[count:]
-
-    def finish(self) -> bytes:
-        if self._left or next(self._sizes, 0):
-            raise CheckpointError("A tensor has fewer bytes than its shape says. Was it resized meanwhile?")
-        return b"".join(self._sums)
-
-
 @dataclass(frozen=True)
 class FileWriter:
-    """Writes the data files of one save."""
+    """Writes the data files of one save. `seeks_back` is the storage's answer to `can_seek_back`."""
 
     storage: Storage
     save_id: str
     fsync: bool
     progress: Progress
+    seeks_back: bool = False
+    threads: int = 1
 
-    def write(self, rank: int, slot: int, pieces: list[Piece], stream: Stream) -> DataFile:
-        """Writes one file. `stream` gives the bytes of the pieces."""
-        name = data_file_name(self.save_id, rank, slot)
-        sizes = [piece.nbytes for piece in pieces]
-        header_with = self._header(pieces)
-        # A header comes first but holds the sums, so it is either rewritten or needs a pass of its own.
-        sums = bytes(sum(map(sums_length, sizes))) if self.storage.is_local else sum_stream(stream(0), sizes)
-        header, summer = header_with(sums), Summer(sizes)
-        size = len(header) + sum(sizes)
+    def write(self, contents: Sequence[Content]) -> list[DataFile]:
+        """Small files go to a distant store side by side. For a large one, its parts do."""
+        files = []
+        for is_small, run in groupby(contents, lambda content: content.nbytes <= _SMALL_FILE_BYTES):
+            at_once = min(self.storage.concurrency, _SMALL_FILES_AT_ONCE) if is_small else 1
+            files += map_in_threads(self._write_file, list(run), at_once)
+        return files
+
+    def _write_file(self, content: Content) -> DataFile:
+        name = data_file_name(self.save_id, content.rank, content.slot)
+        sizes, header_with = [piece.nbytes for piece in content.pieces], self._header(content.pieces)
+        header = header_with(bytes(sum(map(sums_length, sizes))))
+        size, threads = len(header) + sum(sizes), threads_for(sum(sizes), len(sizes), self.threads)
         try:
             with self.storage.create(name, size=size, fsync=self.fsync) as writer:
-                writer.write([header])
-                for batch in stream(len(header)):
-                    writer.write(batch)
-                    for data in batch:
-                        summer.add(data)
-                    self.progress.add(sum(map(len, batch)))
-                if self.storage.is_local:
-                    header = header_with(summer.finish())
+                # A header comes first but holds the sums, so it is rewritten or needs a pass of its own.
+                if self.seeks_back and writer.can_rewrite_start:
+                    threads = threads if writer.can_write_anywhere else 1
+                    header = header_with(self._write_data(writer, header, content.stream, sizes, threads))
                     writer.rewrite_start(header)
-                elif summer.finish() != sums:
-                    raise CheckpointError("A tensor changed while it was being saved. Use save_async.")
+                else:
+                    sums = sum_stream(content.stream, sizes, threads=threads)
+                    header = header_with(sums)
+                    if self._write_data(writer, header, content.stream, sizes, 1) != sums:
+                        raise CheckpointError("A tensor changed while it was being saved. Use save_async.")
         except OSError as error:
             raise CheckpointError(
                 f"Cannot write {self.storage.path_of(name)}: {error.strerror or error}."
             ) from error
-        return DataFile(name, rank, slot, size, xxh3_64_hexdigest(header))
+        return DataFile(name, content.rank, content.slot, size, xxh3_64_hexdigest(header))
+
+    def _write_data(
+        self, writer: Writer, header: bytes, stream: Stream, sizes: list[int], threads: int
+    ) -> bytes:
+        def write(position: int, batch: Sequence[memoryview]) -> None:
+            if threads > 1:
+                writer.write_at(position, batch)
+            else:
+                writer.write(batch)
+            self.progress.add(sum(map(len, batch)))
+
+        writer.write([header])
+        return sum_stream(stream, sizes, threads=threads, position=len(header), write=write)
 
     def _header(self, pieces: list[Piece]) -> Callable[[bytes], bytes]:
         entries = lay_out((piece.name, *stored_form(piece.dtype, piece.box.sizes)) for piece in pieces)
@@ -175,12 +156,3 @@ class FileWriter:
             SHARDING_KEY: msgspec.json.encode(places).decode(),
         }
         return lambda sums: encode_header(entries, {**metadata, SUMS_KEY: base64.b64encode(sums).decode()})
-
-
-def sum_stream(stream: Batches, sizes: list[int], block_of: Callable[[int], int] = checksum_block) -> bytes:
-    """The checksums of a whole stream of chunks of these sizes."""
-    summer = Summer(sizes, block_of)
-    for batch in stream:
-        for data in batch:
-            summer.add(data)
-    return summer.finish()

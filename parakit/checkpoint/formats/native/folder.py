@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from parakit.checkpoint.formats.native.manifest import FORMAT, Manifest, decode_manifest, encode_manifest
 from parakit.checkpoint.stores.storage import DamageError, Storage, reading
 from parakit.checkpoint.tree.limits import MAX_MANIFEST_BYTES
 from parakit.errors import CheckpointError
+from parakit.geometry.text import format_count
 
 MANIFEST = "parakit.json"
 
+_LOCK = f"{MANIFEST}.0.tmp"
 _OURS = re.compile(r"rank\d{5,}-[0-9a-f]{16}(-\d+)?\.safetensors|parakit\.json\.[0-9a-f]+\.tmp")
 # What file systems, file browsers and Jupyter leave in any folder.
 _LITTER = re.compile(r"\.DS_Store|\.ipynb_checkpoints|lost\+found|\.nfs\w+|\.gitkeep")
 
 
-def new_save_id() -> str:
-    # Not from `random`: a seeded script would repeat it.
-    return secrets.token_hex(8)
+class Begun(NamedTuple):
+    """A save that may write its files. `is_new` says that its folder held nothing before."""
+
+    save_id: str
+    is_new: bool
+    seeks_back: bool
 
 
 def data_file_name(save_id: str, rank: int, slot: int) -> str:
@@ -33,13 +40,48 @@ def is_ours(name: str) -> bool:
     return _OURS.fullmatch(name) is not None
 
 
-def read_manifest(storage: Storage) -> Manifest:
-    path = storage.path_of(MANIFEST)
-    with reading(path), storage.open(MANIFEST) as reader:
+def is_data_file(name: str) -> bool:
+    return is_ours(name) and name.endswith(".safetensors")
+
+
+def has_leftovers(names: Iterable[str]) -> bool:
+    """Whether, by their names, some of these files are not of the one committed save."""
+    save_ids = {name.partition("-")[2][:16] for name in names if is_ours(name)}
+    return len(save_ids) > 1 or "" in save_ids
+
+
+def read_manifest(storage: Storage) -> tuple[Manifest, bytes]:
+    """The committed manifest, and its bytes."""
+    data = _read_whole(storage, MANIFEST)
+    try:
+        return decode_manifest(data, storage.path_of(MANIFEST)), data
+    except DamageError:
+        if found := _interrupted_commit(storage, data):
+            return found
+        raise
+
+
+def _read_whole(storage: Storage, name: str) -> bytes:
+    path = storage.path_of(name)
+    with reading(path), storage.open(name) as reader:
         data = reader.read_all(MAX_MANIFEST_BYTES)
     if data is None:
         raise DamageError(f"{path} is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes for a manifest.")
-    return decode_manifest(data, path)
+    return data
+
+
+def _interrupted_commit(storage: Storage, start: bytes) -> tuple[Manifest, bytes] | None:
+    """Without a rename, a kill can leave the start of a manifest. Its temporary file then has all of it."""
+    with reading(storage.location):
+        present = storage.entries()
+    for name in present:
+        if is_ours(name) and not is_data_file(name):
+            with suppress(CheckpointError):
+                data = _read_whole(storage, name)
+                manifest = decode_manifest(data, name)
+                if data.startswith(start) and all(file.name in present for file in manifest.files):
+                    return manifest, data
+    return None
 
 
 @contextmanager
@@ -51,7 +93,16 @@ def writing(storage: Storage) -> Iterator[None]:
         raise CheckpointError(f"Cannot write to {storage.location}: {error.strerror or error}.") from error
 
 
-def check_writable(storage: Storage, overwrite: bool) -> None:
+def begin(storage: Storage, *, overwrite: bool, fsync: bool) -> Begun:
+    """Makes the folder ready for the files of a new save. One rank calls it."""
+    save_id = secrets.token_hex(8)  # Not from `random`: a seeded script would repeat it.
+    with writing(storage):
+        is_new = not _check_writable(storage, overwrite)
+        storage.make_folder(fsync=fsync)
+        return Begun(save_id, is_new, storage.can_seek_back(f"{MANIFEST}.{save_id}.tmp"))
+
+
+def _check_writable(storage: Storage, overwrite: bool) -> list[str]:
     """Raises unless the folder is new, holds only an unfinished save, or is a checkpoint to overwrite."""
     try:
         names = [name for name in storage.entries() if not _LITTER.fullmatch(name)]
@@ -72,6 +123,7 @@ def check_writable(storage: Storage, overwrite: bool) -> None:
             f"{storage.location} is not a parakit checkpoint, and holds other files: {listed}. Such a folder "
             "is left alone, even with overwrite=True. Save to a new folder, or to one inside it."
         )
+    return names
 
 
 def _looks_like_a_manifest(storage: Storage) -> bool:
@@ -79,26 +131,45 @@ def _looks_like_a_manifest(storage: Storage) -> bool:
         return f'"{FORMAT}"'.encode() in reader.read(0, min(reader.size(), 64))
 
 
-def commit(storage: Storage, manifest: Manifest, *, overwrite: bool, fsync: bool) -> None:
-    """Makes the files of a save the checkpoint, in one atomic step, and then deletes the stale ones."""
-    with storage.locked():
-        try:
-            data = encode_manifest(manifest)
-            decode_manifest(data, "The new manifest")  # Never replace a checkpoint by one that won't open.
+def commit(storage: Storage, begun: Begun, manifest: Manifest, *, overwrite: bool, fsync: bool) -> None:
+    """Makes the files of a save the checkpoint, in one atomic step, and then deletes the stale ones.
+
+    If it fails or is interrupted, it deletes the new files, unless the commit may have taken place.
+    """
+    may_have_swapped = False
+    try:
+        data = encode_manifest(manifest)
+        decode_manifest(data, "The new manifest")  # Never replace a checkpoint by one that won't open.
+        with writing(storage), storage.locked(_LOCK):
             present = _check_complete(storage, manifest)
-            if MANIFEST in present and not overwrite:
-                raise CheckpointError(f"Another job saved to {storage.location} meanwhile; its files stay.")
-        except Exception:
-            discard(storage, manifest.save_id)
-            raise
-        try:
-            storage.replace(MANIFEST, data, fsync=fsync)
-        except OSError:
-            # The swap may have happened before the error, or may yet happen in an object store.
-            if storage.is_local and not _may_be_committed(storage, manifest.save_id):
-                discard(storage, manifest.save_id)
-            raise
-        remove_ours(storage, present, keep={file.name for file in manifest.files})
+            try:
+                if MANIFEST in present and not overwrite:
+                    raise FileExistsError
+                may_have_swapped = True
+                storage.replace(MANIFEST, data, fsync=fsync, exclusive=not overwrite)
+            except FileExistsError:
+                may_have_swapped = False
+                raise CheckpointError(
+                    f"Another job saved to {storage.location} meanwhile; its files stay."
+                ) from None
+            stale = set(present) - {_LOCK, *(file.name for file in manifest.files)}
+            if MANIFEST not in present and (count := sum(map(is_data_file, stale))):
+                announce_deletion(storage, count)
+            remove_ours(storage, sorted(stale))
+    except BaseException:
+        # The swap may have happened before the error, or may yet happen in an object store.
+        if not may_have_swapped or (storage.is_local and not _may_be_committed(storage, begun.save_id)):
+            discard(storage, begun)
+        raise
+
+
+def announce_deletion(storage: Storage, count: int) -> None:
+    logging.getLogger("parakit").warning(
+        "Deleting %s in %s that had no %s, as a killed save or an incomplete copy leaves them.",
+        format_count(count, "data file"),
+        storage.location,
+        MANIFEST,
+    )
 
 
 def _check_complete(storage: Storage, manifest: Manifest) -> Collection[str]:
@@ -120,20 +191,32 @@ def _check_complete(storage: Storage, manifest: Manifest) -> Collection[str]:
 
 def _may_be_committed(storage: Storage, save_id: str) -> bool:
     try:
-        return MANIFEST in storage.entries() and read_manifest(storage).save_id == save_id
+        return MANIFEST in storage.entries() and read_manifest(storage)[0].save_id == save_id
     except (CheckpointError, OSError):
         return True
 
 
-def discard(storage: Storage, save_id: str) -> None:
-    """Deletes the files of a save that will never be committed."""
+def discard(storage: Storage, begun: Begun, names: Iterable[str] | None = None) -> None:
+    """Deletes the files of a save that will never be committed: all, or those with these names."""
     with suppress(OSError):
-        remove_ours(storage, [name for name in storage.entries() if save_id in name])
+        remove_ours(storage, names or [name for name in storage.entries() if begun.save_id in name])
+        if begun.is_new:
+            storage.remove_folder()
 
 
-def remove_ours(storage: Storage, names: Iterable[str], *, keep: Collection[str] = ()) -> None:
+def sweep(storage: Storage, names: Collection[str]) -> None:
+    """Deletes those of these files that a killed overwrite left beside a checkpoint."""
+    with storage.locked(_LOCK):
+        # Not read_manifest: after an interrupted commit, a temporary file is all that there is.
+        manifest = decode_manifest(_read_whole(storage, MANIFEST), MANIFEST)
+        remove_ours(storage, set(names) - {_LOCK, *(file.name for file in manifest.files)})
+
+
+def remove_ours(storage: Storage, paths: Iterable[str]) -> None:
     """Deletes those of these files that a save made. One that resists is a stray for the next save."""
-    for name in names:
-        if is_ours(name) and name not in keep:
-            with suppress(OSError):
-                storage.remove(name)
+
+    def remove(path: str) -> None:
+        with suppress(OSError):
+            storage.remove(path)
+
+    storage.for_each(remove, [path for path in paths if is_ours(path.rpartition("/")[2])])

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parakit.checkpoint.formats.native import folder
-from parakit.checkpoint.formats.native.data_file import Batches, FileWriter, Piece, batched, pieces_by_slot
+from parakit.checkpoint.formats.native.data_file import Content, FileWriter, pieces_by_slot
 from parakit.checkpoint.formats.native.manifest import Manifest
 from parakit.checkpoint.io.fetching import bytes_of
 from parakit.checkpoint.io.progress import Progress
+from parakit.checkpoint.io.streams import Batches, batched, slabs
 from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
 from parakit.checkpoint.tree.nodes import Names, Stored, map_stored
 from parakit.errors import CheckpointError
@@ -22,22 +21,6 @@ from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 from parakit.geometry.spec import ModelSpecs
 from parakit.planning.save_plan import plan_save
-
-SLAB_BYTES = 16 << 20
-
-
-def slabs(box: Box, itemsize: int, most: int = SLAB_BYTES) -> Iterator[Box]:
-    """Boxes of at most `most` bytes whose elements, one box after another, are those of `box` in order."""
-    sizes = box.sizes
-    if box.numel * itemsize <= most:
-        yield from [box] * bool(box.numel)
-        return
-    dim = next(dim for dim in range(box.ndim) if math.prod(sizes[dim + 1 :]) * itemsize <= most)
-    step = most // (math.prod(sizes[dim + 1 :]) * itemsize)
-    for outer in itertools.product(*map(range, box.offsets[:dim], box.ends[:dim])):
-        for start in range(box.offsets[dim], box.ends[dim], step):
-            count = min(step, box.ends[dim] - start)
-            yield Box((*outer, start, *box.offsets[dim + 1 :]), (1,) * dim + (count, *sizes[dim + 1 :]))
 
 
 def write_checkpoint(
@@ -50,9 +33,13 @@ def write_checkpoint(
     fsync: bool = True,
     progress: bool | None = None,
     before_commit: Callable[[], object] = lambda: None,
+    expect: Callable[[Iterable[tuple[str, Box]]], object] = lambda boxes: None,
 ) -> None:
-    """Writes the checkpoint that ranks with these layouts would save. `read` gives a box's elements."""
-    storage, save_id = storage_for(path), folder.new_save_id()
+    """Writes the checkpoint that ranks with these layouts would save.
+
+    `read` gives a box's elements, and `expect` is told which boxes are read next.
+    """
+    storage = storage_for(path)
     names = Names()
     safe = {name: names.keep(name) for name in specs}
     original = {new: old for old, new in safe.items()}
@@ -61,8 +48,22 @@ def write_checkpoint(
     tree = map_stored(lambda node: _renamed(node, safe), tree)
     world_size = max(plan.world_size, 1)
 
-    def stream(pieces: list[Piece], position: int) -> Batches:
-        for piece in pieces:
+    files = [
+        (rank, slot, pieces)
+        for rank in range(world_size)
+        for slot, pieces in pieces_by_slot(plan, rank).items()
+    ]
+    streamed: set[int] = set()
+
+    def expect_from(index: int) -> None:
+        expect((original[piece.name], piece.box) for *_, pieces in files[index:] for piece in pieces)
+
+    def stream(index: int, start: int, stop: int, position: int) -> Batches:
+        # The writer has one thread for a file, so it asks for all of it: twice, if it cannot seek back.
+        if index in streamed:
+            expect_from(index)
+        streamed.add(index)
+        for piece in files[index][2]:
             for box in slabs(piece.box, ITEMSIZES[piece.dtype]):
                 data = bytes_of(np.ascontiguousarray(read(original[piece.name], box)))
                 if len(data) != box.numel * ITEMSIZES[piece.dtype]:
@@ -70,23 +71,18 @@ def write_checkpoint(
                 yield from batched([data], position)
                 position += len(data)
 
-    with folder.writing(storage):
-        folder.check_writable(storage, overwrite)
-        storage.make_folder(fsync=fsync)
-        try:
-            with Progress("Writing", int(plan.bytes_per_rank().sum()), progress) as bar:
-                writer = FileWriter(storage, save_id, fsync, bar)
-                files = [
-                    writer.write(rank, slot, pieces, partial(stream, pieces))
-                    for rank in range(world_size)
-                    for slot, pieces in pieces_by_slot(plan, rank).items()
-                ]
-            before_commit()
-        except BaseException:
-            folder.discard(storage, save_id)
-            raise
-        manifest = Manifest(save_id, world_size, plan.tensors, plan.divisions, files, tree)
-        folder.commit(storage, manifest, overwrite=overwrite, fsync=fsync)
+    begun = folder.begin(storage, overwrite=overwrite, fsync=fsync)
+    try:
+        expect_from(0)
+        with Progress("Writing", int(plan.bytes_per_rank().sum()), progress) as bar:
+            writer = FileWriter(storage, begun.save_id, fsync, bar, begun.seeks_back)
+            written = writer.write([Content(*file, partial(stream, at)) for at, file in enumerate(files)])
+        before_commit()
+        manifest = Manifest(begun.save_id, world_size, plan.tensors, plan.divisions, written, tree)
+    except BaseException:
+        folder.discard(storage, begun)
+        raise
+    folder.commit(storage, begun, manifest, overwrite=overwrite, fsync=fsync)
 
 
 def _renamed(node: Stored, names: dict[str, str]) -> Stored:

@@ -1,19 +1,14 @@
-"""What a save needs to go on behind training: a copy of the data, a thread, and peers without a group."""
+"""Ranks that agree through the store, so that a save can go on behind training's collectives."""
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 
 import msgspec
-import torch
 
-from parakit.checkpoint.agreement.peers import Outcome, Peers, losing_contact
-from parakit.checkpoint.io.in_flight import track
-from parakit.checkpoint.io.staging import Snapshot
+from parakit.checkpoint.agreement.peers import Outcome, Peers
 from parakit.errors import CheckpointError
 from parakit.tensors.compat.state import default_store
 
@@ -23,49 +18,11 @@ _BEATS_PER_SILENCE = 15
 _MOST_VALUE_BYTES = 4 << 20  # TCPStore refuses large values.
 
 
-class Background:
-    """One save in the background. Its buffer is its own until it ends, and is then kept for the next."""
-
-    def stage(self, files: list[list[torch.Tensor]]) -> list[memoryview]:
-        """A copy of the bytes of each list of tensors."""
-        self._snapshot = Snapshot(files)
-        return self._snapshot.files
-
-    def start(self, save_id: str, finish: Callable[[Peers], None]) -> Future[None]:
-        """Runs the rest of a save on a thread that the interpreter waits for at exit."""
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
-        peers = StorePeers(save_id)
-
-        def run() -> None:
-            try:
-                try:
-                    with losing_contact():
-                        finish(peers)
-                finally:
-                    self._snapshot.release()
-            except BaseException as error:
-                # Nobody may ever ask for the result, and a lost checkpoint must not go unnoticed.
-                logging.getLogger("parakit").error("A background save failed: %s", error)
-                future.set_exception(error)
-            else:
-                future.set_result(None)
-
-        worker = threading.Thread(target=run, name="parakit-save", daemon=False)
-        worker.start()
-        track(future)
-        if peers.world_size > 1:
-            threading.Thread(target=peers.beat, args=(worker,), name="parakit-beat", daemon=True).start()
-        if not threading.main_thread().is_alive():  # The program is ending, and may not join it any more.
-            worker.join()
-        return future
-
-
 class StorePeers(Peers):
     """Ranks that meet once, in the default store. It is only polled, so training's collectives never wait."""
 
-    def __init__(self, save_id: str) -> None:
-        super().__init__()
+    def __init__(self, members: Sequence[int], save_id: str) -> None:
+        super().__init__(members)
         self._prefix = f"parakit/save/{save_id}"
         self._has_lost_a_rank = False
         if self.world_size > 1:
@@ -105,8 +62,8 @@ class StorePeers(Peers):
             verdict = self._take("verdict", 0)
             if verdict is None:
                 raise CheckpointError(
-                    f"Rank 0 gave no sign of life for {SILENCE_SECONDS:g} s, so this save may not have been "
-                    "committed. Whichever checkpoint is on disk is whole."
+                    f"Rank {self.members[0]} gave no sign of life for {SILENCE_SECONDS:g} s, so this save "
+                    "may not have been committed. Whichever checkpoint is on disk is whole."
                 )
             self._store.add(received, 1)
             return verdict

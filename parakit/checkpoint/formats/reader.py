@@ -73,7 +73,8 @@ class Backend(Source):
     def expect(self, boxes: Iterable[tuple[str, Box]]) -> None:
         """A hint that `read_raw` is asked for these boxes next, in any parts. An empty one ends the last."""
         if not self.storage.is_local:
-            self._ahead = ReadAhead(self.tensors, boxes)
+            listed = list(boxes)
+            self._ahead = ReadAhead(self.tensors, listed) if listed else None
 
     def check_current(self) -> None:
         """Raises a ReplacedError if it has been overwritten or deleted, where the format can tell."""

@@ -147,6 +147,10 @@ def diff(
         for leaf in side.leaves.values()
         if isinstance(leaf, Stored)
     )
+    for side in (a, b):
+        in_order = (side.leaves.get(name) for name in a.leaves | b.leaves)
+        names = [leaf.name for leaf in in_order if isinstance(leaf, Stored)]
+        side.contents.expect([(name, Box.whole(side.specs[name].shape)) for name in names])
     with Progress("Comparing", total, progress) as bar:
         for name in a.leaves | b.leaves:
             present = [side for side in (a, b) if name in side.leaves]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -73,8 +73,14 @@ class Contents:
             return np.array(self._held[origin][0][box.slices], order="C")
         return self.checkpoint.read_raw(origin, box=box)
 
+    def expect(self, boxes: Iterable[tuple[str, Box]]) -> None:
+        """A hint that these are read next, which saves round trips to a distant store."""
+        origins = ((self._origins.get(name, name), box) for name, box in boxes)
+        self.checkpoint.expect((origin, box) for origin, box in origins if origin not in self._held)
+
     def check_what_was_read(self) -> None:
         """Finishes the checks that reading out of order has left open."""
+        self.checkpoint.expect(())
         if isinstance(self.checkpoint, ForeignCheckpoint):
             self.checkpoint.check_partly_read()
 

@@ -41,6 +41,7 @@ from parakit.checkpoint.tree.nodes import (
 from parakit.checkpoint.tree.renaming import Rename
 from parakit.checkpoint.tree.tagged_json import encode
 from parakit.errors import CheckpointError, ShardingError
+from parakit.geometry.box import Box
 from parakit.geometry.dtypes import dtype_name
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import ModelSpecs, TensorSpec
@@ -129,8 +130,10 @@ def convert(
             fsync=fsync,
             progress=progress,
             before_commit=export.finish_reading,
+            expect=contents.expect,
         )
         return open_checkpoint(storage.location)
+    contents.expect((name, Box.whole(spec.shape)) for name, spec in export.specs.untied().items())
     try:
         with Progress("Writing", export.nbytes, progress) as export.progress:
             if format == "huggingface":

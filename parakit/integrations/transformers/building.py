@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from parakit.checkpoint.formats.converted.reader import ConvertedCheckpoint
 from parakit.checkpoint.formats.elements import is_float
-from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.formats.reader import Backend
+from parakit.checkpoint.io.streams import slabs
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import dtype_name

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.io.fetching import raw_array
+from parakit.checkpoint.io.streams import slabs
 from parakit.geometry.box import Box
 from parakit.geometry.dtypes import ITEMSIZES
 

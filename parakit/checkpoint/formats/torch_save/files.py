@@ -10,13 +10,13 @@ import numpy as np
 
 from parakit.checkpoint.formats.crc import CrcReader
 from parakit.checkpoint.formats.foreign_checkpoint import ForeignCheckpoint, Located, Piece
-from parakit.checkpoint.formats.native.offline import slabs
 from parakit.checkpoint.formats.torch_save.allow_list import Builder, Path
 from parakit.checkpoint.formats.torch_save.archive import Archive, View, view_of
 from parakit.checkpoint.formats.torch_save.shares import Share, share_of
 from parakit.checkpoint.formats.torch_save.strided import Strided, locate_view
 from parakit.checkpoint.formats.torch_save.unpickling import Inert
 from parakit.checkpoint.io.fetching import WINDOW, raw_array
+from parakit.checkpoint.io.streams import slabs
 from parakit.checkpoint.stores.storage import Storage
 from parakit.checkpoint.tree.nodes import Foreign, Names, Stored, describe
 from parakit.errors import CheckpointError

@@ -1,15 +1,21 @@
 """Trains a sharded model beside an unsharded copy in float64, and compares everything."""
 
 import contextlib
+import traceback
 import warnings
+from collections import Counter
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import parakit as pk
+from parakit.sharding.parallel.activations.gathers import GatherWarning
+from parakit.sharding.parallel.activations.tensor import SplitTensor
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
+from tests.ranks import run_ranks
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 6e-2}
 
@@ -70,10 +76,41 @@ def plain_sgd(model):
 
 @contextlib.contextmanager
 def no_fallback():
-    """Fails if a block gives up on keeping its activations split."""
+    """Fails if an operation gathers a split activation."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*passes whole activations")
+        warnings.simplefilter("error", GatherWarning)
         yield
+
+
+class Wiretap(TorchDispatchMode):
+    """Lists the collectives that carry floats, as (kind, name of the group, bytes of the larger buffer)."""
+
+    KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def counts(self):
+        return dict(Counter(kind for kind, _, _ in self.calls))
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if SplitTensor in types or DTensor in types:
+            return NotImplemented  # The operations on their local tensors come here next.
+        result = func(*args, **(kwargs or {}))
+        name = func.__name__.replace("_", "")
+        kind = next((kind for kind in self.KINDS if kind.replace("_", "") in name), None)
+        if kind is None or "c10d" not in func.namespace:
+            return result
+        if func.namespace == "c10d":
+            boxed = next(a for a in args if isinstance(a, torch.ScriptObject))
+            group, buffers = dist.ProcessGroup.unbox(boxed).group_name, []
+            pk.apply_to_tensors(buffers.append, args[kind in ("reduce_scatter", "all_to_all")])
+        else:
+            group, buffers = args[-1], [args[0] if kind == "all_to_all" else result]
+        if size := sum(buffer.nbytes for buffer in buffers if buffer.is_floating_point()):
+            self.calls.append((kind, group, size))
+        return result
 
 
 class Twins:
@@ -155,9 +192,25 @@ class Twins:
 
 
 def train(*args, **options):
-    """Five steps, in which no block may fall back on whole activations."""
+    """Five steps, in which no operation may gather."""
     with no_fallback():
         return Twins(*args, **options).train()
+
+
+def failures_of(world_size, cases, timeout=240):
+    """Runs named cases in one launch of ranks. Returns each one's tracebacks, which are "" if it passed."""
+
+    def run():
+        failures = dict.fromkeys(cases, "")
+        for name, case in cases.items():
+            try:
+                case()
+            except BaseException:
+                failures[name] = traceback.format_exc()
+        return failures
+
+    by_rank = run_ranks(world_size, run, timeout=timeout)
+    return {name: next(filter(None, (failures[name] for failures in by_rank)), "") for name in cases}
 
 
 def each(cases):

@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import parakit as pk
 from parakit.tensors.groups import process_group
 from tests.sharding.models import MLP, Block, Decoder, megatron
-from tests.sharding.oracle import each, in_order, local
+from tests.sharding.oracle import Wiretap, each, in_order, local
 
 GRID = pk.Mesh(dp=2, tp=2)
 PLAN = pk.ShardingPlan(GRID, megatron(), fully_shard="dp", units={Block})
@@ -52,30 +51,6 @@ def test_state_bytes_equal_those_on_real_ranks(run_ranks):
     run_ranks(4, cases)
 
 
-class Wiretap(TorchDispatchMode):
-    """Adds up the float bytes of the collectives, by the ranks of their group."""
-
-    def __init__(self):
-        super().__init__()
-        self.bytes = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "c10d":
-            (group,) = (
-                dist.ProcessGroup.unbox(a)
-                for a in args[:3]
-                if isinstance(a, torch.ScriptObject) and "ProcessGroup" in str(a._type())
-            )
-            buffers = []
-            pk.apply_to_tensors(
-                buffers.append, args[1 if "scatter" in str(func) or "toall" in str(func) else 0]
-            )
-            self.bytes[group.group_name] += sum(
-                buffer.nbytes for buffer in buffers if buffer.is_floating_point()
-            )
-        return func(*args, **(kwargs or {}))
-
-
 def test_collective_bytes_equal_those_on_real_ranks(run_ranks):
     def check(plan, **options):
         build = partial(Decoder, hidden=20, **options)
@@ -83,9 +58,13 @@ def test_collective_bytes_equal_those_on_real_ranks(run_ranks):
         model = pk.shard(build(), plan)
         model(BATCH).sum().backward()
         with Wiretap() as tap:
-            model(BATCH).sum().backward()
+            logits = model(BATCH)
+            logits.backward(torch.ones_like(logits))
         axes = {"dp": "dp", "tp": "tp", "dp×tp": ("dp", "tp")}
-        measured = {name: tap.bytes[process_group(GRID, axis).group_name] for name, axis in axes.items()}
+        sizes = Counter()
+        for _, group, size in tap.calls:
+            sizes[group] += size
+        measured = {name: sizes[process_group(GRID, axis).group_name] for name, axis in axes.items()}
         assert {axis: size for axis, size in measured.items() if size} == expected
 
     def cases():
@@ -102,6 +81,9 @@ def test_collective_bytes_equal_those_on_real_ranks(run_ranks):
                 "own batches": partial(check, on_grid(megatron(), batch="tp")),
                 "lone layers": partial(check, on_grid({"*.q": pk.Colwise("tp"), "*.down": pk.Rowwise("dp")})),
                 "recomputed": partial(check, on_grid(megatron(), recompute={Block})),
+                "a split vocabulary": partial(
+                    check, on_grid({"embed": pk.Rowwise("tp"), "head": pk.Colwise("tp", keep_split=True)})
+                ),
                 "one parameter": partial(check, on_grid({"*.up.weight": pk.Layout(GRID, "tp")}, batch="tp")),
             }
         )

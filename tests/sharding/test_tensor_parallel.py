@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,8 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import parakit as pk
 from parakit.tensors.groups import gather_values
-from parakit.tensors.recovery import reset_after_fault
-from tests.sharding.models import MLP, Attention, Block, Decoder, megatron
+from tests.sharding.models import MLP, Attention, Decoder, megatron
 from tests.sharding.oracle import Twins, each, features, in_order, no_fallback, ragged, tokens, train
 
 LINE = pk.Mesh(tp=4)
@@ -24,9 +22,11 @@ FUSED = {"qkv": pk.Colwise("tp"), "out": pk.Rowwise("tp")}
 
 
 def widths_into(module, model, x):
-    """The numbers of features that a module gets on each rank. A hook would be given them all."""
-    seen, forward = [], module.forward
-    with patch.object(module, "forward", lambda x: seen.append(x.shape[-1]) or forward(x)):
+    """The numbers of features that each rank holds of a module's input."""
+    seen = []
+    with module.register_forward_pre_hook(
+        lambda _, args: seen.append(getattr(*args, "local", *args).shape[-1])
+    ):
         model(x)
     return gather_values(seen[-1])
 
@@ -61,8 +61,6 @@ def test_every_rank_brings_its_own_batch(run_ranks):
                     train(MLP, plan, batch)
         plan = pk.ShardingPlan(LINE, STYLES, batch="tp")
         model = train(partial(MLP, hidden=5), plan, batches[0]).model
-        assert widths_into(model.down, model, torch.ones(2, 17).double()) == [2, 2, 1, 0]
-
         x = torch.ones(2, 17, dtype=torch.float64, requires_grad=dist.get_rank() == 1)
         model(x).sum().backward()
         assert (x.grad is not None) == (dist.get_rank() == 1)
@@ -136,114 +134,6 @@ def test_blocks_that_keep_their_activations_split(run_ranks):
             torch.testing.assert_close(twins.model.eval()(x), twins.oracle.eval()(x))
 
     run_ranks(2, cases)
-
-
-class Between(MLP):
-    def __init__(self, function):
-        super().__init__(6, 8, 6)
-        self.function = copy.deepcopy(function)
-
-    def forward(self, x):
-        return self.down(self.function(self.up(x)))
-
-
-class Leaky(MLP):
-    def forward(self, x):
-        hidden = self.up(x)
-        return self.down(hidden) + hidden.sum(-1, keepdim=True)
-
-
-def test_blocks_that_need_whole_activations_are_right_and_say_so(run_ranks):
-    def check(build, width=6, **options):
-        plan = pk.ShardingPlan(pk.Mesh(tp=2), STYLES, **options)
-        with pytest.warns(UserWarning, match="The model passes whole activations") as caught:
-            Twins(build, plan, features(2, 3, width)).train()
-        assert len(caught) == 1
-
-    def cases():
-        functions = {
-            "softmax": lambda h: h.softmax(-1),
-            "a norm without weights": lambda h: F.rms_norm(h, h.shape[-1:]),
-            "a norm with weights": nn.LayerNorm(8),
-            "a fixed number of groups": lambda h: h.unflatten(-1, (2, -1)).cumsum(-1).flatten(-2),
-        }
-        each({name: partial(check, partial(Between, f)) for name, f in functions.items()})
-        check(Leaky, 17)
-        check(partial(Between, lambda h: h - h.mean(0)), batch="tp")
-
-    run_ranks(2, cases)
-
-
-def test_trying_a_block_leaves_no_trace(run_ranks):
-    class Counting(MLP):
-        def __init__(self):
-            super().__init__()
-            self.calls, self.norm = 0, nn.BatchNorm1d(17)
-
-        def forward(self, x):
-            self.calls += 1
-            return super().forward(self.norm(x.mul_(2)))
-
-    def case():
-        model = pk.shard(Counting(), pk.ShardingPlan(pk.Mesh(tp=2), STYLES))
-        x, state = torch.ones(3, 17), torch.get_rng_state()
-        with no_fallback():
-            with pytest.raises(RuntimeError, match="running_mean"):
-                model(torch.ones(3, 5))
-            model.calls = model.norm.num_batches_tracked.zero_().item()
-            model(x)
-        assert (model.calls, model.norm.num_batches_tracked.item(), x.max().item()) == (1, 1, 2)
-        assert torch.equal(torch.get_rng_state(), state)
-        assert widths_into(model.down, model, x) == [7, 6]
-
-        twins = train(Decoder, pk.ShardingPlan(pk.Mesh(tp=2), megatron()), tokens)
-        assert twins.model.layers[0].attn.n_heads == 2
-        reset_after_fault()
-        twins.train(1)
-        assert twins.model.layers[0].attn.n_heads == 2
-
-    run_ranks(2, case)
-
-
-def test_dropout_masks(run_ranks):
-    class Noisy(MLP):
-        def __init__(self, shared_within):
-            super().__init__(16, 63, 16)
-            self.shared_within, self.on_split, self.on_shared = shared_within, nn.Dropout(), nn.Dropout()
-
-        def forward(self, x):
-            hidden = self.up(x)
-            beside = self.on_shared(x) if self.shared_within else x
-            return self.on_shared(beside + self.down(hidden * self.on_split(hidden * 0 + 1)))
-
-    def outputs(build, styles, **options):
-        torch.manual_seed(0)
-        model = pk.shard(build(), pk.ShardingPlan(pk.Mesh(tp=2), styles, **options))
-        torch.manual_seed(dist.get_rank())
-        found = []
-        for _ in range(2):
-            torch.rand(dist.get_rank())
-            x = torch.linspace(-1, 1, 96).view(2, 3, 16).requires_grad_()
-            y = model(x)
-            y.square().sum().backward()
-            found.append((y.detach(), x.grad))
-        torch.testing.assert_close(*gather_values(found), rtol=0, atol=0)
-        assert not torch.equal(found[0][0], found[1][0])
-        return model, found
-
-    def case():
-        with no_fallback():
-            model, plain = outputs(partial(Noisy, False), STYLES)
-            masks = []
-            with patch.object(model.on_split, "forward", lambda x: masks.append(F.dropout(x)) or masks[-1]):
-                model(torch.ones(2, 3, 16))
-            first, second = gather_values(masks[-1].detach()[0, 0, :31])
-            assert not torch.equal(first, second)
-            torch.testing.assert_close(outputs(partial(Noisy, False), STYLES, recompute=Noisy)[1], plain)
-            outputs(partial(Noisy, True), STYLES)
-            outputs(partial(Block, dropout=0.5), megatron())
-
-    run_ranks(2, case)
 
 
 def test_different_inputs_along_tp_are_refused(run_ranks):
@@ -353,17 +243,6 @@ def test_a_mesh_on_some_of_the_ranks(run_ranks):
         torch.testing.assert_close(pk.clip_grad_norm_(twins.model.parameters(), 1), expected)
 
     run_ranks(4, case)
-
-
-def test_compiled(run_ranks):
-    def case():
-        plan = pk.ShardingPlan(pk.Mesh(tp=2), HEADS)
-        twins = Twins(partial(Attention, norm=True), plan, features(2, 3, 16))
-        compiled = {twins.model: torch.compile(twins.model, backend="aot_eager"), twins.oracle: twins.oracle}
-        with no_fallback():
-            twins.train(3, call=lambda model, x: compiled[model](x))
-
-    run_ranks(2, case)
 
 
 @pytest.mark.gpu

@@ -3,12 +3,12 @@
 import math
 import warnings
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import parakit as pk
+from parakit.sharding.parallel.activations.gathers import GatherWarning
 from tests.sharding.models import Attention
 from tests.sharding.oracle import (
     Twins,
@@ -134,7 +134,7 @@ class GPT(nn.Module):
 
 def train_quietly(build, plan, batch, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*passes whole activations")
+        warnings.simplefilter("ignore", GatherWarning)
         Twins(build, plan, batch).train(2, **options)
 
 
@@ -176,7 +176,7 @@ def test_a_flag_that_asks_for_hidden_activations_gets_all_of_them(run_ranks):
         twins = train(build, pk.ShardingPlan(pk.Mesh(tp=2), styles), features(2, 3, width))
         with no_fallback():
             twins.train(1, call=lambda model, x: model(x, **{flag: False}))
-        with pytest.warns(UserWarning, match="passes whole activations"):
+        with no_fallback():
             twins.train(2, call=lambda model, x: model(x, **{flag: True}))
         twins.train(1)
 
@@ -189,7 +189,7 @@ def test_a_flag_that_asks_for_hidden_activations_gets_all_of_them(run_ranks):
     run_ranks(2, cases)
 
 
-def test_a_layer_called_from_outside_its_block_is_whole(run_ranks):
+def test_a_layer_called_from_outside_its_block(run_ranks):
     def check():
         for batch, rows in ((None, features(3, 6)), ("tp", ragged((3, 6), (2, 2, 6)))):
             twins = train(Net, pk.ShardingPlan(pk.Mesh(tp=2), PAIR, batch=batch), rows)

@@ -15,24 +15,16 @@ from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count, format_ranks
 from parakit.sharding.apply.meta import FilledCheck
 from parakit.sharding.apply.start_values import Init, as_kind_of, start_values, valueless_copy
-from parakit.sharding.parallel.collectives import Axis
+from parakit.sharding.apply.wrappers import wrap_modules
 from parakit.sharding.parallel.data import unsynchronised
 from parakit.sharding.parallel.data.fsdp import apply_fsdp
 from parakit.sharding.parallel.data.reduction import reduce_gradients
-from parakit.sharding.parallel.embeddings import tables
-from parakit.sharding.parallel.lockstep import Lockstep
 from parakit.sharding.parallel.marks import mark
 from parakit.sharding.parallel.pieces import laid_out_like
-from parakit.sharding.parallel.resharding import OutputLayout, gather_for_use
-from parakit.sharding.parallel.tensor.linear import SplitLinear
-from parakit.sharding.parallel.tensor.pairing import Pairing
-from parakit.sharding.parallel.wrapping import recomputed, wrap_forward
 from parakit.sharding.plan.resolution import resolve
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.plan.sharding_plan import ShardingPlan
-from parakit.sharding.plan.styles import Tablewise
-from parakit.sharding.plan.units import has_forward
-from parakit.sharding.stale import mark_replaced
+from parakit.sharding.stale import mark_replaced, trained_parameter
 from parakit.sharding.training.stock import support_stock_training
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 from parakit.tensors.dtensor import from_local, local_part
@@ -65,7 +57,7 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     pieces, valueless = start_values(resolved, init)
 
     _place_tensors(resolved, pieces)
-    _wrap_modules(resolved)
+    wrap_modules(resolved)
     reduce_gradients(resolved)
     support_stock_training()
     if valueless:
@@ -103,6 +95,8 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
         if not isinstance(init, bool) and not callable(init):
             raise ShardingError(f"`init` is True, False or a function of a module, not {init!r}.")
         resolved = resolve(model, plan)
+        for placed in resolved.placed:
+            trained_parameter(placed.tensor)  # Raises for one that an earlier call has replaced.
     except Exception as error:
         gather_values(str(error), group_of(ranks))
         raise
@@ -120,16 +114,16 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
 
 
 def _facts(resolved: Resolved, init: Init) -> list[str]:
-    plan, names = resolved.plan, resolved.names
+    plan, layers = resolved.plan, resolved.rules.layers
     options = ("mesh", "fully_shard", "replicate", "batch_axes", "grad_reduce", "param_dtype", "reduce_dtype")
     return [
         *(f"{option}={getattr(plan, option)!r}" for option in options),
         f"init={bool(init)}",
-        *(f"{names[module]!r} as {style}" for module, style in resolved.styles.items()),
+        *(f"{rule.name!r} as {rule.style}" for rule in layers if rule.style is not None),
         *(f"{p.name!r} as {p.spec}, requires_grad={p.tensor.requires_grad}" for p in resolved.placed),
-        *(f"the unit {names[unit]!r}" for unit in resolved.units),
-        *(f"{names[module]!r} recomputed" for module in resolved.recomputed),
-        *(f"the output of {names[module]!r} as {output}" for module, output in resolved.outputs.items()),
+        *(f"the unit {rule.name!r}" for rule in layers if rule.is_unit),
+        *(f"{rule.name!r} recomputed" for rule in layers if rule.is_recomputed),
+        *(f"the output of {r.name!r} as {r.output}, local={r.is_output_local}" for r in layers if r.output),
     ]
 
 
@@ -170,59 +164,6 @@ def _stand_in(placed: Placed, mesh: Mesh) -> Tensor:
     axes = [axis for axis in mesh.axis_names if axis in placed.spanned] if placed.split.mesh == mesh else None
     spec = TensorSpec(whole.shape, whole.dtype, placed.split)
     return from_local(local_part(whole, placed.split), spec, axes=axes)
-
-
-def _wrap_modules(resolved: Resolved) -> None:
-    """From the innermost wrapper to the outermost."""
-    plan, model, names = resolved.plan, resolved.model, resolved.names
-    layers = _split_layers(resolved)
-    for placed in resolved.placed:
-        if placed.is_gathered:
-            gather_for_use(resolved, placed)
-    pairings = []
-    for block in resolved.blocks:
-        module, axes = block.module, resolved.axes_within(block.module)
-        share_input = not set(resolved.real_axes(axes)) & set(plan.batch_axes)
-        within = [layers[layer] for layer in block.layers]
-        pairings.append(Pairing(names[module], module, within, Axis(plan.mesh, axes), share_input))
-        wrap_forward(module, pairings[-1])
-    for module in layers:
-        # nn.TransformerEncoderLayer skips its children's forward, unless one of them has a hook.
-        module.register_forward_pre_hook(lambda *_: None)
-    batch = resolved.real_axes(plan.batch_axes)
-    for module, (layout, is_local) in resolved.outputs.items():
-        output = OutputLayout(names[module], layout, is_local, batch, plan.grad_reduce, layers.get(module))
-        wrap_forward(module, output)
-    for module in resolved.recomputed:
-        wrap_forward(module, recomputed)
-    if (axes := resolved.lockstep_axes()) and has_forward(model):
-        wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes))
-
-
-def _split_layers(resolved: Resolved) -> dict[nn.Module, SplitLinear]:
-    plan, layers = resolved.plan, {}
-    scales: dict[nn.Module, dict[str, float]] = {}
-    for placed in resolved.placed:
-        for module, attribute in placed.owners:
-            scales.setdefault(module, {})[attribute] = resolved.layer_scale(placed)
-    for module, style in resolved.styles.items():
-        name = resolved.names[module]
-        if tables.is_table(module) or isinstance(style, Tablewise):
-            tables.shard_table(
-                module,
-                style,
-                plan.mesh,
-                batch=plan.batch_axes,
-                grad_scale=scales[module]["weight"],
-                name=name,
-            )
-            if plan.param_dtype is not None:
-                module.register_forward_hook(lambda _, __, rows: rows.to(plan.param_dtype))
-        else:
-            axis, batch = Axis(plan.mesh, style.axis), resolved.real_axes(plan.batch_axes)
-            layer = SplitLinear(name, module, style, axis, batch, scales[module], plan.param_dtype)
-            layers[module], module.forward = layer, layer.forward
-    return layers
 
 
 def _guard_blanks(resolved: Resolved, valueless: list[Placed]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.sharding.parallel.marks import plan_of
-from parakit.sharding.training.stale import trained_parameter
+from parakit.sharding.stale import trained_parameter
 from parakit.tensors.describe import is_distributed, layout_of
 from parakit.tensors.dtensor import reshard_unchecked
 

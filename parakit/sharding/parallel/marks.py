@@ -9,19 +9,20 @@ from torch import nn
 
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
+from parakit.sharding.plan.applied import ATTRIBUTE, plan_of
 
 if TYPE_CHECKING:
     from parakit.sharding.parallel.data.reduction import Reducer
-    from parakit.sharding.plan.sharding_plan import ShardingPlan
+    from parakit.sharding.plan.options import PlanOptions
 
-_ATTRIBUTE = "_parakit_mark"
+__all__ = ["Mark", "mark", "plan_of", "release", "synchronised_axes"]
 
 
 @dataclass
 class Mark:
     """A module's plan; by parameter, the axes that are taken care of and the hook that reduces over some."""
 
-    plan: ShardingPlan
+    plan: PlanOptions
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     hooks: dict[str, Reducer] = field(default_factory=dict)
 
@@ -33,27 +34,21 @@ class Mark:
         )
 
 
-def mark(module: nn.Module, plan: ShardingPlan) -> Mark:
+def mark(module: nn.Module, plan: PlanOptions) -> Mark:
     """The module's mark, made on first use."""
     vars(module)["_parakit_mesh"] = plan.mesh  # Where specs_of places the module's plain tensors.
-    return vars(module).setdefault(_ATTRIBUTE, Mark(plan))
-
-
-def plan_of(module: nn.Module) -> ShardingPlan | None:
-    """The plan that was applied to this module or to one that contains it."""
-    found = vars(module).get(_ATTRIBUTE)
-    return found.plan if found else None
+    return vars(module).setdefault(ATTRIBUTE, Mark(plan))
 
 
 def synchronised_axes(module: nn.Module, name: str) -> tuple[Mesh, tuple[str, ...]] | None:
     """The mesh and the axes along which a parameter is split or has its gradient reduced."""
-    found = vars(module).get(_ATTRIBUTE)
+    found = vars(module).get(ATTRIBUTE)
     return (found.plan.mesh, found.axes[name]) if found and name in found.axes else None
 
 
 def release(module: nn.Module, name: str) -> None:
     """Stops reducing the gradient of a plain parameter, so that something else can."""
-    found = vars(module).get(_ATTRIBUTE)
+    found = vars(module).get(ATTRIBUTE)
     if found and name in found.hooks:
         found.hooks.pop(name).remove()
         found.axes[name] = ()

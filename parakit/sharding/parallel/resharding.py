@@ -13,20 +13,31 @@ from torch.distributed.tensor import DTensor
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
+from parakit.sharding.parallel.activations import edges
+from parakit.sharding.parallel.activations.layouts import Cut, Peers
+from parakit.sharding.parallel.activations.tensor import SplitTensor
 from parakit.sharding.parallel.collectives import Axis, chunk_sizes
 from parakit.sharding.parallel.pieces import working_piece
-from parakit.sharding.parallel.tensor.linear import SplitLinear
-from parakit.sharding.parallel.tensor.trial import RUNNING
 from parakit.sharding.parallel.wrapping import wrap_forward
 from parakit.sharding.plan.resolved import Placed, Resolved
+from parakit.sharding.plan.rules import LayerRule
 from parakit.sharding.plan.units import has_forward, module_paths
 from parakit.tensors.dtensor import from_local, reshard_unchecked
-from parakit.tensors.groups import current_rank
+from parakit.tensors.groups import current_rank, process_group
 from parakit.tensors.nested import apply_to_tensors
 
 
-def gather_for_use(resolved: Resolved, placed: Placed) -> None:
-    """Has the modules that own a split parameter see it whole during their forward."""
+def gather_for_use(resolved: Resolved, uses: list[tuple[tuple[nn.Module, str], Placed]]) -> None:
+    """Has each of these modules see a split parameter of its own whole during its forward."""
+    callers: dict[nn.Module, list[nn.Module]] = {}
+    for path in module_paths(resolved.model) if uses else ():
+        callers.setdefault(path[-1], []).append(next(filter(has_forward, reversed(path)), path[-1]))
+    for (owner, attribute), placed in uses:
+        for caller in callers[owner]:
+            wrap_forward(caller, partial(_gathering(resolved, placed), owner, attribute))
+
+
+def _gathering(resolved: Resolved, placed: Placed) -> Callable[..., Any]:
     plan, scale = resolved.plan, resolved.layer_scale(placed)
     cuts = [
         (Axis(plan.mesh, name), name, dim, sizes)
@@ -47,34 +58,18 @@ def gather_for_use(resolved: Resolved, placed: Placed) -> None:
         finally:
             vars(owner).pop(attribute, None)
 
-    for path in module_paths(resolved.model):
-        for owner, attribute in placed.owners:
-            if path[-1] is owner:
-                caller = next((module for module in reversed(path) if has_forward(module)), owner)
-                wrap_forward(caller, partial(with_whole, owner, attribute))
+    return with_whole
 
 
 class OutputLayout:
     """Wraps a module's forward. Its whole output is the ranks' outputs along dim 0, over the batch axes."""
 
-    def __init__(
-        self,
-        name: str,
-        layout: Layout,
-        is_local: bool,
-        batch: tuple[str, ...],
-        grad_reduce: str,
-        layer: SplitLinear | None,
-    ) -> None:
-        self._name, self._layout, self._is_local, self._batch = name, layout, is_local, batch
-        self._grad_reduce, self._layer = grad_reduce, layer
-        if layer is not None:
-            layer.output_layout = layout
+    def __init__(self, rule: LayerRule, batch: tuple[str, ...], grad_reduce: str) -> None:
+        assert rule.output is not None
+        self._name, self._layout, self._is_local = rule.name, rule.output, rule.is_output_local
+        self._batch, self._grad_reduce = batch, grad_reduce
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        trial = RUNNING.get()
-        if trial is not None and trial.is_within_pair and self._layer is None:
-            raise ShardingError(f"{self._name!r} needs whole activations.")
         return apply_to_tensors(self._reshard, forward(*args, **kwargs))
 
     @torch.compiler.disable
@@ -89,9 +84,12 @@ class OutputLayout:
                 "fewer dims, or a module that returns only tensors with the batch along dim 0."
             )
         shape, done = list(x.shape), set[str]()
-        if self._layer is not None and self._layer.keeps_columns(x.ndim):
-            shape[-1] = self._layer.outputs
-            done.add(self._layer.style.axis)
+        last = layout.dims[-1] if len(layout.dims) == x.ndim > bool(batch) else ()
+        if isinstance(x, SplitTensor) and len(last) == 1 and last[0] not in batch:
+            peers = Peers.named(process_group(mesh, last).group_name)
+            x = edges.to_share(x, Cut.chunks(peers, x.ndim - 1, shape[-1:]))
+            done.update(last)
+        x = edges.whole(x)
         if batch:
             axis = Axis(mesh, batch)
             counts = self._row_counts(x, axis)

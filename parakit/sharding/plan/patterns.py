@@ -14,6 +14,8 @@ from parakit.planning.dry_run import fold_name
 from parakit.tensors.compat.fsdp import WRAPPER_NAMES
 
 Target = TypeVar("Target")
+# What a peft model puts before the names of the model in it.
+_PEFT_PREFIX = "base_model.model."
 
 
 def plain_name(name: str) -> str:
@@ -26,6 +28,13 @@ def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
     return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 
+def unique_names(model: nn.Module) -> dict[nn.Module, str]:
+    """The first name of each module. One of torch's wrappers has that of the module in it, and its class."""
+    names = {module: plain_name(name) for name, module in model.named_modules()}
+    innermost = {name: module for module, name in names.items()}
+    return {m: name if innermost[name] is m else f"{name}({type(m).__name__})" for m, name in names.items()}
+
+
 def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
     """Each parameter under each of its names."""
     return {plain_name(name): param for name, param in model.named_parameters(remove_duplicate=False)}
@@ -35,7 +44,11 @@ def select(pattern: str, targets: Mapping[str, Target]) -> dict[str, Target]:
     """The targets whose names fit. `*` is any text, and a leading `*.` may also be nothing."""
     body = ".*".join(map(re.escape, pattern.removeprefix("*.").split("*")))
     regex = re.compile((r"(.*\.)?" if pattern.startswith("*.") else "") + body, re.DOTALL)
-    return {name: target for name, target in targets.items() if regex.fullmatch(name)}
+    return {
+        name: target
+        for name, target in targets.items()
+        if regex.fullmatch(name) or regex.fullmatch(name.removeprefix(_PEFT_PREFIX))
+    }
 
 
 def no_match(pattern: str, noun: str, names: Iterable[str]) -> ShardingError:

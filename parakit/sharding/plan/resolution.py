@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,47 +12,81 @@ from torch.distributed.fsdp import FSDPModule
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.shards import shards_under
-from parakit.sharding.parallel.embeddings import tables
-from parakit.sharding.parallel.marks import plan_of
-from parakit.sharding.parallel.tensor.blocks import find_blocks
-from parakit.sharding.plan.layers import is_linear, linear_layouts
-from parakit.sharding.plan.patterns import modules_by_name, no_match, parameters_by_name, plain_name, select
-from parakit.sharding.plan.resolved import Placed, Resolved
-from parakit.sharding.plan.styles import Style, Tablewise
+from parakit.geometry.spec import TensorSpec
+from parakit.sharding.plan.adapters import adapter_halves, wrapped_layers
+from parakit.sharding.plan.applied import plan_of
+from parakit.sharding.plan.blocks import activation_rules
+from parakit.sharding.plan.layers import is_table
+from parakit.sharding.plan.options import PlanOptions
+from parakit.sharding.plan.patterns import modules_by_name, no_match, parameters_by_name, select, unique_names
+from parakit.sharding.plan.resolved import Resolved
+from parakit.sharding.plan.rules import LayerRule, Rules, TensorRule
+from parakit.sharding.plan.styles import Colwise, Rowwise, Style, Vocabulary
 from parakit.sharding.plan.units import ModuleRule, find_units, has_forward, own_tensors, select_modules
-from parakit.sharding.training.stale import trained_parameter
 from parakit.tensors.describe import is_distributed
-
-if TYPE_CHECKING:
-    from parakit.sharding.plan.sharding_plan import ShardingPlan
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-def resolve(model: nn.Module, plan: ShardingPlan) -> Resolved:
+@dataclass(eq=False)
+class _Placing:
+    """A TensorRule in the making."""
+
+    name: str
+    tensor: Tensor
+    split: Layout
+    layout: Layout
+    owners: list[tuple[nn.Module, str]] = field(default_factory=list)
+    spanned: tuple[str, ...] = ()
+    unit: nn.Module | None = None
+    is_gathered: bool = False
+
+    def rule(self, names: dict[nn.Module, str]) -> TensorRule:
+        owners = tuple((names[module], attribute) for module, attribute in self.owners)
+        spec = TensorSpec(self.tensor.shape, self.tensor.dtype, self.layout)
+        unit = None if self.unit is None else names[self.unit]
+        return TensorRule(owners, spec, self.split, self.spanned, unit, self.is_gathered)
+
+
+def resolve(model: nn.Module, plan: PlanOptions) -> Resolved:
     """Works the plan out, or raises a ShardingError. It changes nothing."""
     if not isinstance(model, nn.Module):
         raise ShardingError(f"A plan applies to a torch.nn.Module, not to a {type(model).__name__}.")
-    names = {module: plain_name(name) for name, module in model.named_modules()}
-    modules = modules_by_name(model)
-    placed = _list_tensors(names, Layout(plan.mesh))
-    resolved = Resolved(
-        model, plan, names, _match_styles(plan, modules), _match_outputs(plan, modules), placed
-    )
-    _apply_styles(resolved)
-    _apply_layouts(resolved)
-    _check_whole_tables(resolved)
-    if plan.data_axes:
-        _apply_units(resolved)
-    _check_shared_memory(placed)
-    resolved.blocks = find_blocks(model, plan, names, resolved.styles, resolved.outputs)
-    resolved.recomputed = _chosen(model, plan.recompute, "recompute")
-    return resolved
+    names, modules = unique_names(model), modules_by_name(model)
+    tensors = _list_tensors(names, Layout(plan.mesh))
+    styles, outputs = _match_styles(plan, modules), _match_outputs(plan, modules)
+    styles |= _vocabularies(plan, styles)
+    halves = _follow_adapters(names, styles)
+    every_style = styles | {half: styles[layer] for half, layer in halves.items()}
+    _apply_styles(plan, names, every_style, tensors)
+    _apply_layouts(model, plan, tensors)
+    _check_whole_tables(plan, names, styles)
+    units = set(_apply_units(model, plan, tensors) if plan.data_axes else ())
+    _check_shared_memory(tensors)
+    styled = activation_rules(model, plan, names, styles, outputs)
+    styled |= {half: replace(styled[layer], name=names[half], feeds=None) for half, layer in halves.items()}
+    recomputed = _chosen(model, plan.recompute, "recompute")
+
+    by_tensor = {placing.tensor: placing.rule(names) for placing in tensors}
+    layers = []
+    for module, name in names.items():
+        output, is_local = outputs.get(module, (None, False))
+        layers.append(
+            replace(
+                styled.get(module) or LayerRule(name),
+                tensors=tuple(by_tensor[tensor] for tensor in own_tensors(module).values()),
+                output=output,
+                is_output_local=is_local,
+                is_unit=module in units,
+                is_recomputed=module in recomputed,
+            )
+        )
+    return Resolved(model, plan, Rules(tuple(layers)), names)
 
 
-def _list_tensors(names: dict[nn.Module, str], whole: Layout) -> list[Placed]:
-    found: dict[Tensor, Placed] = {}
+def _list_tensors(names: dict[nn.Module, str], whole: Layout) -> list[_Placing]:
+    found: dict[Tensor, _Placing] = {}
     for module, module_name in names.items():
         tensors = own_tensors(module)
         is_wrapped = isinstance(module, FSDPModule | nn.parallel.DistributedDataParallel)
@@ -66,7 +101,7 @@ def _list_tensors(names: dict[nn.Module, str], whole: Layout) -> list[Placed]:
             name = f"{module_name}.{attribute}" if module_name else attribute
             if nn.parameter.is_lazy(tensor):
                 raise ShardingError(f"{name!r} has no shape yet. Run one batch through the lazy model first.")
-            placed = found.setdefault(trained_parameter(tensor), Placed(name, tensor, [], whole, whole))
+            placed = found.setdefault(tensor, _Placing(name, tensor, whole, whole))
             placed.owners.append((module, attribute))
     return list(found.values())
 
@@ -80,21 +115,49 @@ def _claim(claims: dict[Key, tuple[str, Value]], key: Key, name: str, pattern: s
         )
 
 
-def _match_styles(plan: ShardingPlan, modules: dict[str, nn.Module]) -> dict[nn.Module, Style]:
+def _match_styles(plan: PlanOptions, modules: dict[str, nn.Module]) -> dict[nn.Module, Style]:
     claims: dict[nn.Module, tuple[str, Style]] = {}
-    layers = {name: m for name, m in modules.items() if is_linear(m) or tables.is_table(m)}
+    layers = {name: wrapped_layers(module) for name, module in modules.items()}
     for pattern, style in plan.styles.items():
-        if not isinstance(style, Layout):
-            # A wildcard passes over what cannot be split, as long as it finds something that can.
-            matched = select(pattern, layers) or select(pattern, modules)
-            if not matched:
-                raise no_match(pattern, "module", layers or modules)
-            for name, module in matched.items():
-                _claim(claims, module, name, pattern, style)
+        if isinstance(style, Layout):
+            continue
+        if not (matched := select(pattern, layers)):
+            suited = [name for name, found in layers.items() if style.suits(found[0])]
+            raise no_match(pattern, "module", suited or modules)
+        # A wildcard passes over what cannot be split, as long as it finds something that can.
+        matched = {name: found for name, found in matched.items() if style.suits(found[0])} or matched
+        wrappers = [modules[name] for name, found in matched.items() if found[0] is not modules[name]]
+        inside = {inner for wrapper in wrappers for child in wrapper.children() for inner in child.modules()}
+        for name, found in matched.items():
+            for layer in found if modules[name] not in inside else ():
+                _claim(claims, layer, name, pattern, style)
     return {module: claims[module][1] for module in modules.values() if module in claims}
 
 
-def _match_outputs(plan: ShardingPlan, modules: dict[str, nn.Module]) -> dict[nn.Module, tuple[Layout, bool]]:
+def _vocabularies(plan: PlanOptions, styles: dict[nn.Module, Style]) -> dict[nn.Module, Style]:
+    heads = {style.axis for style in styles.values() if isinstance(style, Colwise) and style.keep_split}
+    return {
+        table: Vocabulary(style.axis)
+        for table, style in styles.items()
+        if isinstance(table, nn.Embedding)
+        and type(style) is Rowwise
+        and style.axis in heads.difference(plan.batch_axes)
+        and table.num_embeddings >= plan.mesh.axis_size(style.axis) ** 2  # No rank's piece is empty.
+    }
+
+
+def _follow_adapters(
+    names: dict[nn.Module, str], styles: dict[nn.Module, Style]
+) -> dict[nn.Module, nn.Module]:
+    """Each half of an adapter that has no style of its own, with the split layer that it follows."""
+    halves = {}
+    for wrapper, name in names.items():
+        if (layer := wrapped_layers(wrapper)[0]) is not wrapper and layer in styles:
+            halves.update(dict.fromkeys(adapter_halves(name, wrapper, styles[layer]), layer))
+    return {half: layer for half, layer in halves.items() if half not in styles}
+
+
+def _match_outputs(plan: PlanOptions, modules: dict[str, nn.Module]) -> dict[nn.Module, tuple[Layout, bool]]:
     claims: dict[nn.Module, tuple[str, tuple[Layout, bool]]] = {}
     called = {name: module for name, module in modules.items() if has_forward(module)}
     for pattern, layout in plan.outputs.items():
@@ -106,15 +169,11 @@ def _match_outputs(plan: ShardingPlan, modules: dict[str, nn.Module]) -> dict[nn
     return {module: output for module, (_, output) in claims.items()}
 
 
-def _apply_styles(resolved: Resolved) -> None:
-    mesh, names = resolved.plan.mesh, resolved.names
-    wanted: dict[nn.Module, dict[str, Layout]] = {}
-    for module, style in resolved.styles.items():
-        if tables.is_table(module):
-            wanted[module] = {"weight": tables.table_layout(names[module], module, style, mesh)}
-        else:
-            wanted[module] = linear_layouts(names[module], module, style, mesh)
-    for placed in resolved.placed:
+def _apply_styles(
+    plan: PlanOptions, names: dict[nn.Module, str], styles: dict[nn.Module, Style], tensors: list[_Placing]
+) -> None:
+    wanted = {module: style.layouts(names[module], module, plan.mesh) for module, style in styles.items()}
+    for placed in tensors:
         layouts = {f"{names[m]}.{key}": wanted.get(m, {}).get(key, placed.split) for m, key in placed.owners}
         (first, layout), *others = layouts.items()
         for other, other_layout in others:
@@ -126,20 +185,19 @@ def _apply_styles(resolved: Resolved) -> None:
                 )
         owner, attribute = placed.owners[0]
         if attribute in wanted.get(owner, ()):
-            style = resolved.styles[owner]
             placed.split = placed.layout = layout
-            placed.spanned = mesh.axis_names if isinstance(style, Tablewise) else (style.axis,)
+            placed.spanned = styles[owner].axes(plan.mesh)
 
 
-def _apply_layouts(resolved: Resolved) -> None:
-    params, claims = parameters_by_name(resolved.model), dict[Tensor, tuple[str, Layout]]()
-    for pattern, layout in resolved.plan.styles.items():
+def _apply_layouts(model: nn.Module, plan: PlanOptions, tensors: list[_Placing]) -> None:
+    params, claims = parameters_by_name(model), dict[Tensor, tuple[str, Layout]]()
+    for pattern, layout in plan.styles.items():
         if isinstance(layout, Layout):
             if not (matched := select(pattern, params)):
                 raise no_match(pattern, "parameter", params)
             for name, param in matched.items():
                 _claim(claims, param, name, pattern, layout)
-    for placed in resolved.placed:
+    for placed in tensors:
         if placed.tensor not in claims:
             continue
         layout = claims[placed.tensor][1]
@@ -155,10 +213,11 @@ def _apply_layouts(resolved: Resolved) -> None:
         placed.is_gathered = bool(placed.spanned)
 
 
-def _check_whole_tables(resolved: Resolved) -> None:
-    plan = resolved.plan
-    for module, name in resolved.names.items():
-        if tables.is_table(module) and module not in resolved.styles:
+def _check_whole_tables(
+    plan: PlanOptions, names: dict[nn.Module, str], styles: dict[nn.Module, Style]
+) -> None:
+    for module, name in names.items():
+        if is_table(module) and module not in styles:
             if module.max_norm is not None and plan.batch_axes:
                 raise ShardingError(
                     f"{name!r} has max_norm, which rewrites the rows that a rank looks up, so the ranks' "
@@ -168,8 +227,8 @@ def _check_whole_tables(resolved: Resolved) -> None:
                 raise ShardingError(f"FSDP cannot reduce the sparse gradient of {name!r}. Use sparse=False.")
 
 
-def _check_shared_memory(tensors: list[Placed]) -> None:
-    first: dict[int, Placed] = {}
+def _check_shared_memory(tensors: list[_Placing]) -> None:
+    first: dict[int, _Placing] = {}
     for placed in tensors:
         if placed.tensor.layout == torch.strided and not placed.tensor.is_meta and placed.tensor.numel():
             other = first.setdefault(placed.tensor.data_ptr(), placed)
@@ -181,7 +240,7 @@ def _check_shared_memory(tensors: list[Placed]) -> None:
                 )
 
 
-def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> list[nn.Module]:
+def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> set[nn.Module]:
     for kind in rule if isinstance(rule, tuple) else ():
         if not select_modules(model, kind, option):
             present = sorted({type(module).__name__ for module in model.modules() if has_forward(module)})
@@ -192,24 +251,22 @@ def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> list[nn.Module]:
                 f"`{option}` names the class {kind.__name__}, but the model calls no module of that "
                 f"class.{stale} Its classes are: {', '.join(present)}."
             )
-    chosen = select_modules(model, rule, option)
-    return [module for module in model.modules() if module in chosen]
+    return select_modules(model, rule, option)
 
 
-def _apply_units(resolved: Resolved) -> None:
-    model, plan = resolved.model, resolved.plan
+def _apply_units(model: nn.Module, plan: PlanOptions, tensors: list[_Placing]) -> list[nn.Module]:
     # FSDP takes no 0-d parameter, no empty piece, and none that is split along its own axes or several.
     managed = {
         placed.tensor: placed
-        for placed in resolved.placed
-        if placed.is_parameter
+        for placed in tensors
+        if isinstance(placed.tensor, nn.Parameter)
         and placed.tensor.ndim
         and _fills_every_rank(placed, plan)
         and len(placed.spanned) <= 1
         and not set(placed.spanned) & set(plan.data_axes)
     }
     if not managed:
-        return
+        return []
     if not has_forward(model):
         raise ShardingError(
             f"FSDP gathers parameters when the model is called, but a {type(model).__name__} has no forward. "
@@ -218,7 +275,6 @@ def _apply_units(resolved: Resolved) -> None:
     if isinstance(plan.units, tuple):
         _chosen(model, plan.units, "units")
     units = find_units(model, plan.units, ignored_params=[p for p in model.parameters() if p not in managed])
-    resolved.units = list(units)
     for module, unit in units.items():
         trained = {param.dtype: managed[param].name for param in unit.params if param.requires_grad}
         if len(trained) > 1:
@@ -229,16 +285,17 @@ def _apply_units(resolved: Resolved) -> None:
             )
         for param in unit.params:
             _join_unit(managed[param], module, plan)
+    return list(units)
 
 
-def _fills_every_rank(placed: Placed, plan: ShardingPlan) -> bool:
+def _fills_every_rank(placed: _Placing, plan: PlanOptions) -> bool:
     if not placed.tensor.numel():
         return False
     filled = len(shards_under(placed.split, tuple(placed.tensor.shape)).boxes) if placed.spanned else 1
     return filled == plan.mesh.axis_size(placed.spanned) or placed.split.mesh != plan.mesh
 
 
-def _join_unit(placed: Placed, unit: nn.Module, plan: ShardingPlan) -> None:
+def _join_unit(placed: _Placing, unit: nn.Module, plan: PlanOptions) -> None:
     placed.unit = unit
     if plan.fully_shard is not None:
         rows, *rest = placed.split.dims or ((),)

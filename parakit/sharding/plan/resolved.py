@@ -1,38 +1,25 @@
-"""A plan as worked out for one model. Specs, dry runs and `shard` all read this one result."""
+"""A plan's rules, bound to the modules and tensors of a live model."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import ModelSpecs, TensorSpec
-from parakit.sharding.parallel.embeddings.tables import is_table
-from parakit.sharding.parallel.tensor.blocks import Block
-from parakit.sharding.plan.styles import Style
-
-if TYPE_CHECKING:
-    from parakit.sharding.plan.sharding_plan import ShardingPlan
+from parakit.sharding.plan.layers import is_table
+from parakit.sharding.plan.options import PlanOptions
+from parakit.sharding.plan.rules import Rules, TensorRule
 
 
-@dataclass(eq=False)
 class Placed:
-    """One parameter or buffer, and where the plan puts it."""
+    """One parameter or buffer, with the values of its TensorRule."""
 
-    name: str
-    tensor: Tensor
-    owners: list[tuple[nn.Module, str]]
-    split: Layout  # As the styles leave it.
-    layout: Layout  # As FSDP leaves it.
-    spanned: tuple[str, ...] = ()  # The axes over which its own layer communicates.
-    unit: nn.Module | None = None
-    is_gathered: bool = False  # It has a Layout of its own, and is made whole for use.
-
-    @property
-    def spec(self) -> TensorSpec:
-        return TensorSpec(self.tensor.shape, self.tensor.dtype, self.layout)
+    def __init__(self, rule: TensorRule, modules: dict[str, nn.Module]) -> None:
+        self.name, self.spec, self.layout = rule.name, rule.spec, rule.spec.layout
+        self.split, self.spanned, self.is_gathered = rule.split, rule.spanned, rule.is_gathered
+        self.owners = [(modules[module], attribute) for module, attribute in rule.owners]
+        self.unit = None if rule.unit is None else modules[rule.unit]
+        self.tensor = self.current()
 
     @property
     def is_parameter(self) -> bool:
@@ -47,19 +34,19 @@ class Placed:
             setattr(module, attribute, tensor)
 
 
-@dataclass(eq=False)
 class Resolved:
-    """A plan, worked out for one model."""
+    """A model and its rules. Specs, dry runs and `shard` all read this one result."""
 
-    model: nn.Module
-    plan: ShardingPlan
-    names: dict[nn.Module, str]
-    styles: dict[nn.Module, Style]
-    outputs: dict[nn.Module, tuple[Layout, bool]]  # With whether the local tensor is returned.
-    placed: list[Placed]
-    units: list[nn.Module] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
-    recomputed: list[nn.Module] = field(default_factory=list)
+    def __init__(
+        self, model: nn.Module, plan: PlanOptions, rules: Rules, names: dict[nn.Module, str]
+    ) -> None:
+        self.model, self.plan, self.rules, self.names = model, plan, rules, names
+        self.layers = dict(zip(names, rules.layers, strict=True))
+        modules = {name: module for module, name in names.items()}
+        self.placed = [Placed(rule, modules) for rule in rules.tensors]
+        self.styles = {module: rule.style for module, rule in self.layers.items() if rule.style is not None}
+        self.units = [module for module, rule in self.layers.items() if rule.is_unit]
+        self.recomputed = [module for module, rule in self.layers.items() if rule.is_recomputed]
 
     def specs(self) -> ModelSpecs:
         by_tensor = {placed.tensor: placed for placed in self.placed}

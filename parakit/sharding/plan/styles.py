@@ -2,42 +2,146 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+from torch import nn
 
 from parakit.errors import ShardingError
 from parakit.geometry.box import whole_numbers
+from parakit.geometry.layout import Layout
+from parakit.geometry.mesh import Mesh
+from parakit.geometry.text import format_ranks
+from parakit.sharding.plan.layers import (
+    is_linear,
+    is_table,
+    is_transposed,
+    linear_obstacle,
+    table_obstacle,
+    widths,
+)
+
+
+@dataclass(frozen=True)
+class Style:
+    """A way to split one layer. A new one is a frozen dataclass that defines `layouts` and `axes`.
+
+    Its parameters are then stored split and made whole while the layer runs. To compute on the pieces
+    instead, it also defines `forward`.
+    """
+
+    # Which half of an adapter is split along with the layer that it adapts.
+    adapter_half: ClassVar[str | None] = None
+
+    def axes(self, mesh: Mesh) -> tuple[str, ...]:
+        """The axes along which ranks take part in one call of the layer."""
+        raise NotImplementedError
+
+    def layouts(self, name: str, module: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+        """The layouts of the module's own parameters that it splits, or a ShardingError that says why not."""
+        raise NotImplementedError
+
+    def suits(self, module: nn.Module) -> bool:
+        """Whether a wildcard should take this module."""
+        return next(module.parameters(recurse=False), None) is not None
+
+    def forward(self, module: nn.Module, mesh: Mesh) -> Callable[..., Any] | None:
+        """A forward for the module, whose split parameters are DTensors. None leaves that to `shard`."""
+        return None
+
+    def _refuse(self, subject: str, obstacle: str | None) -> None:
+        if obstacle is not None:
+            raise ShardingError(f"Cannot apply {self} to {subject}: {obstacle}")
+
+
+@dataclass(frozen=True)
+class AlongAxis(Style):
+    """Splits a linear layer or a table along one axis."""
+
+    axis: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.axis, str):
+            kind = type(self).__name__
+            raise ShardingError(
+                f"{kind} needs the name of one mesh axis, as in {kind}('tp'), not {self.axis!r}."
+            )
+
+    def axes(self, mesh: Mesh) -> tuple[str, ...]:
+        """The style's one axis."""
+        return mesh.resolve(self.axis)
+
+    def suits(self, module: nn.Module) -> bool:
+        """Whether this is a linear layer or a table."""
+        return is_linear(module) or is_table(module)
 
 
 @dataclass(frozen=True, repr=False)
-class Colwise:
+class Colwise(AlongAxis):
     """Splits a linear layer's outputs, or an embedding table's columns, along a mesh axis.
 
-    Where a Rowwise layer follows, each rank keeps its own part of the activations between the two.
-    Elsewhere, or with `gather=True`, the layer returns its whole output. `parts` gives the widths that a
-    fused layer's output is cut into, such as (q, k, v); the usual ones are found without it.
+    Where a Rowwise layer follows, the output keeps its whole shape while each rank holds only its share.
+    Elsewhere it is gathered.
+
+    Args:
+        axis: The mesh axis.
+        parts: The widths that a fused layer's output is cut into, such as (q, k, v). A `split` or a `chunk`
+            shows them by itself; slices do not.
+        gather: Always return the whole output.
+        keep_split: Leave the output split though no Rowwise layer follows, even as the model's result.
+            This is for logits, whose cross-entropy needs no gather.
+        local: Return this rank's bare share, as a plain and narrower tensor. That is your word that the
+            code up to the Rowwise layer is right on a share, as an attention kernel is on some heads.
 
     >>> plan = pk.ShardingPlan(pk.Mesh(tp=2), {"0": pk.Colwise("tp")})
     >>> plan.specs(torch.nn.Sequential(torch.nn.Linear(4, 6)))["0.weight"].boxes(rank=1)
     (Box(offsets=(3, 0), sizes=(3, 4)),)
     """
 
-    axis: str
     _: KW_ONLY
     parts: tuple[int, ...] | None = None
     gather: bool = False
+    keep_split: bool = False
+    local: bool = False
+
+    adapter_half = "lora_B"
 
     def __post_init__(self) -> None:
-        _check_axis(self)
+        super().__post_init__()
         if self.parts is not None:
             object.__setattr__(self, "parts", whole_numbers(self.parts, "The widths in `parts`"))
+        if len(chosen := self._flags()) > 1:
+            raise ShardingError(f"Colwise cannot have both {chosen[0]} and {chosen[1]}. Keep one.")
+
+    def layouts(self, name: str, module: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+        """The layouts of the weight and the bias, or a ShardingError that says why it cannot be split."""
+        if is_table(module):
+            self._refuse(f"the table {name!r}", table_obstacle(module))
+            for option in ("parts", "keep_split", "local"):
+                if getattr(self, option):
+                    self._refuse(f"the table {name!r}", f"`{option}` is for linear layers. Leave it out.")
+            return {"weight": Layout(mesh, None, self.axis)}
+        self._refuse(repr(name), linear_obstacle(module))
+        if self.parts is not None and sum(self.parts) != (outputs := widths(module)[1]):
+            raise ShardingError(
+                f"The parts {self.parts} of {name!r} add up to {sum(self.parts)}, but it has {outputs} "
+                "outputs. Give the width of each part."
+            )
+        rows, columns = Layout(mesh, self.axis), Layout(mesh, None, self.axis)
+        bias = {} if getattr(module, "bias", None) is None else {"bias": rows}
+        return {"weight": columns if is_transposed(module) else rows, **bias}
+
+    def _flags(self) -> list[str]:
+        return [f"{flag}=True" for flag in ("gather", "keep_split", "local") if getattr(self, flag)]
 
     def __repr__(self) -> str:
-        parts = "" if self.parts is None else f", parts={self.parts}"
-        return f"Colwise({self.axis!r}{parts}{', gather=True' if self.gather else ''})"
+        parts = [] if self.parts is None else [f"parts={self.parts}"]
+        return f"Colwise({', '.join([repr(self.axis), *parts, *self._flags()])})"
 
 
 @dataclass(frozen=True, repr=False)
-class Rowwise:
+class Rowwise(AlongAxis):
     """Splits a linear layer's inputs, or an embedding table's rows, along a mesh axis.
 
     The ranks' results are summed, so the layer returns its whole output.
@@ -47,17 +151,37 @@ class Rowwise:
     (Box(offsets=(0, 2), sizes=(6, 2)),)
     """
 
-    axis: str
+    adapter_half = "lora_A"
 
-    def __post_init__(self) -> None:
-        _check_axis(self)
+    def layouts(self, name: str, module: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+        """The layout of the weight, or a ShardingError that says why it cannot be split."""
+        if not is_table(module):
+            self._refuse(repr(name), linear_obstacle(module))
+            return {"weight": Layout(mesh, *((self.axis,) if is_transposed(module) else (None, self.axis)))}
+        self._refuse(f"the table {name!r}", table_obstacle(module))
+        if getattr(module, "mode", None) == "max":
+            obstacle = "mode='max' needs all of a bag's rows on one rank. Use Colwise or Tablewise."
+            self._refuse(f"the table {name!r}", obstacle)
+        return {"weight": Layout(mesh, self.axis)}
 
     def __repr__(self) -> str:
         return f"Rowwise({self.axis!r})"
 
 
 @dataclass(frozen=True, repr=False)
-class Tablewise:
+class Vocabulary(Rowwise):
+    """What Rowwise on an Embedding resolves to in a plan that keeps logits split along the same axis.
+
+    Its lookup is one all-reduce, with no wait for the device, and runs beneath a subclass's own forward.
+    """
+
+    def layouts(self, name: str, module: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+        self._refuse(f"the table {name!r}", table_obstacle(module, keeps_forward=True))
+        return {"weight": Layout(mesh, self.axis)}
+
+
+@dataclass(frozen=True, repr=False)
+class Tablewise(Style):
     """Puts a whole embedding table on one rank.
 
     >>> plan = pk.ShardingPlan(pk.Mesh(tp=2), {"0": pk.Tablewise(1)})
@@ -72,16 +196,29 @@ class Tablewise:
             raise ShardingError(f"Tablewise needs a rank's number, as in Tablewise(0), not {self.rank!r}.")
         object.__setattr__(self, "rank", int(self.rank))
 
+    def axes(self, mesh: Mesh) -> tuple[str, ...]:
+        """All of the mesh's axes."""
+        if self.rank not in mesh:
+            raise ShardingError(
+                f"Cannot put a table on rank {self.rank}: {mesh} has only {format_ranks(mesh.ranks)}. Name "
+                "one of them."
+            )
+        return mesh.axis_names
+
+    def suits(self, module: nn.Module) -> bool:
+        """Whether this is a table."""
+        return is_table(module)
+
+    def layouts(self, name: str, module: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+        """The layout of the weight, or a ShardingError that says why it cannot be moved."""
+        if not is_table(module):
+            raise ShardingError(
+                f"{self} is for embedding tables, but {name!r} is a {type(module).__name__}. Use Colwise or "
+                "Rowwise on a linear layer."
+            )
+        self._refuse(f"the table {name!r}", table_obstacle(module))
+        self.axes(mesh)
+        return {"weight": Layout(Mesh(rank=1).with_ranks([self.rank]))}
+
     def __repr__(self) -> str:
         return f"Tablewise({self.rank})"
-
-
-Style = Colwise | Rowwise | Tablewise
-
-
-def _check_axis(style: Colwise | Rowwise) -> None:
-    if not isinstance(style.axis, str):
-        kind = type(style).__name__
-        raise ShardingError(
-            f"{kind} needs the name of one mesh axis, as in {kind}('tp'), not {style.axis!r}."
-        )

@@ -14,14 +14,16 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
 from parakit.planning.dry_run import DryRun, Holding, Traffic
-from parakit.sharding.parallel.embeddings import tables
-from parakit.sharding.parallel.tensor.blocks import likely_parts
-from parakit.sharding.plan.layers import widths
+from parakit.sharding.plan.blocks import likely_parts
+from parakit.sharding.plan.layers import is_table, widths
 from parakit.sharding.plan.resolved import Placed, Resolved
-from parakit.sharding.plan.styles import Colwise, Tablewise
+from parakit.sharding.plan.rules import LayerRule
+from parakit.sharding.plan.styles import AlongAxis, Colwise, Style, Vocabulary
+from parakit.tensors.trials import trial
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 Sent = tuple[tuple[str, ...], str, str, int]  # Axes, operation, purpose and bytes.
+Steps = list[tuple[str, int]]  # The collectives of one pass: each an operation, and its elements a token.
 
 
 def estimate(resolved: Resolved, optimizer: MakeOptimizer | None, tokens: int | None) -> DryRun:
@@ -73,7 +75,7 @@ def _optimizer_state(optimizer: MakeOptimizer, spec: TensorSpec) -> list[tuple[t
     param = nn.Parameter(torch.ones(tuple(tiny), dtype=getattr(torch, spec.dtype), device="cpu"))
     param.grad = torch.ones_like(param)
     try:
-        with torch.device("cpu"):
+        with torch.device("cpu"), trial():
             stepped = optimizer([param])
             stepped.step()
     except Exception as error:
@@ -132,40 +134,60 @@ def _parameter_traffic(resolved: Resolved, placed: Placed) -> Iterator[Sent]:
 
 def _activation_traffic(resolved: Resolved, tokens: int) -> Iterator[Sent]:
     plan, repeats = resolved.plan, _passes(resolved)
-    pairs = {row: columns for block in resolved.blocks for row, columns in block.pairs.items()}
-    row_of = {column: row for row, columns in pairs.items() for column in columns}
+    modules = {name: module for module, name in resolved.names.items()}
+    fed = set[str]()
     for module, style in resolved.styles.items():
-        if tables.is_table(module) or isinstance(style, Tablewise):
-            rows = tables.table_traffic(module, style, plan.mesh, batch=plan.batch_axes, tokens=tokens)
-            yield from ((axes, operation, "lookups", size) for axes, operation, size in rows)
-            continue
-        count, own_rows = plan.mesh.axis_size(style.axis), style.axis in plan.batch_axes
-        inputs, outputs = widths(module)
-        # (operation, elements a token), in the forward and in the backward pass.
-        forward: list[tuple[str, int]] = []
-        backward: list[tuple[str, int]] = []
-        if isinstance(style, Colwise):
-            row, share = row_of.get(module), -(-outputs // count)
-            if row is None or pairs[row][0] is module:
-                forward += [("all_gather", inputs * count)] if own_rows else []
-                backward += [("all_to_all", inputs * count) if own_rows else ("all_reduce", inputs)]
-            is_fused = row is not None and bool(style.parts or likely_parts(module, row))
-            if is_fused or (row is None and own_rows):
-                exchange = ("all_to_all", share * count if own_rows else share)
-                forward, backward = [*forward, exchange], [*backward, exchange]
-            elif row is None and not _stays_split(resolved, module, style):
-                forward.append(("all_gather", share * count))
-        else:
-            forward.append(("all_to_all", outputs * count) if own_rows else ("all_reduce", outputs))
-            backward += [("all_gather", outputs * count)] if own_rows else []
-            if module not in pairs:
-                whole = -(-inputs // count) * count
-                forward += [("all_to_all", inputs)] if own_rows else []
-                backward.append(("all_to_all" if own_rows else "all_gather", whole))
-        row_bytes = tokens * _itemsize(resolved, module.get_parameter("weight"))
-        for operation, width in forward * (1 + repeats[module]) + backward:
-            yield (style.axis,), operation, "activations", width * row_bytes
+        if is_table(module):
+            yield _lookup_traffic(resolved, module, style, tokens)
+        elif isinstance(style, AlongAxis):
+            rule, count = resolved.layers[module], plan.mesh.axis_size(style.axis)
+            if style.axis in plan.batch_axes:
+                forward, backward = _own_rows_steps(module, style, count)
+            elif isinstance(style, Colwise):
+                row = None if rule.feeds is None else modules[rule.feeds]
+                is_fused = row is not None and bool(style.parts or likely_parts(module, row))
+                forward, backward = _colwise_steps(module, rule, count, is_fused, rule.feeds not in fed)
+                fed.update([] if rule.feeds is None else [rule.feeds])
+            else:
+                inputs, outputs = widths(module)
+                forward = [("all_reduce", outputs)]
+                backward = [("all_gather", -(-inputs // count) * count)] if rule.takes == "whole" else []
+            row_bytes = tokens * _itemsize(resolved, module.get_parameter("weight"))
+            for operation, width in forward * (1 + repeats[module]) + backward:
+                yield (style.axis,), operation, "activations", width * row_bytes
 
 
-def _stays_split(resolved: Resolved, module: nn.Module, style: Colwise) -> bool:
-    return module in resolved.outputs and resolved.outputs[module][0].dims[-1:] == ((style.axis,),)
+def _colwise_steps(
+    module: nn.Module, rule: LayerRule, count: int, is_fused: bool, is_first: bool
+) -> tuple[Steps, Steps]:
+    inputs, outputs = widths(module)
+    share = -(-outputs // count)
+    exchange = [("all_to_all", share)] if is_fused else []
+    is_asked_whole = rule.output is not None and not rule.output.dims
+    gather = [("all_gather", share * count)] if rule.returns == "whole" or is_asked_whole else []
+    # The layers that feed one Rowwise layer have one input, whose gradient is summed once.
+    return exchange + gather, exchange + ([("all_reduce", inputs)] if is_first else [])
+
+
+def _own_rows_steps(module: nn.Module, style: AlongAxis, count: int) -> tuple[Steps, Steps]:
+    inputs, outputs = widths(module)
+    if isinstance(style, Colwise):
+        exchange = ("all_to_all", -(-outputs // count) * count)
+        return [("all_gather", inputs * count), exchange], [("all_to_all", inputs * count), exchange]
+    forward = [("all_to_all", inputs), ("all_to_all", outputs * count)]
+    return forward, [("all_gather", outputs * count), ("all_to_all", -(-inputs // count) * count)]
+
+
+def _lookup_traffic(
+    resolved: Resolved, table: nn.Embedding | nn.EmbeddingBag, style: Style, tokens: int
+) -> Sent:
+    """Of a rank that brings `tokens` ids, taking one id to a bag."""
+    mesh = resolved.plan.mesh
+    axes = style.axes(mesh)
+    vectors = tokens * table.embedding_dim * table.weight.element_size()
+    if isinstance(style, Vocabulary):
+        return axes, "all_reduce", "lookups", tokens * table.embedding_dim * _itemsize(resolved, table.weight)
+    ids = 8 * tokens * (mesh.axis_size(axes) if isinstance(style, Colwise) else 1)
+    lengths = 0 if isinstance(table, nn.Embedding) else ids
+    ids_travel = mesh.axis_size([axis for axis in axes if axis in resolved.plan.batch_axes]) > 1
+    return axes, "all_to_all", "lookups", ids + lengths + 2 * vectors if ids_travel else vectors

@@ -1,0 +1,1 @@
+"""Activations that keep their whole shape while each rank holds a share."""

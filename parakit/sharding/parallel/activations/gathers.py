@@ -1,0 +1,76 @@
+"""Tells the user, once, of each place where a split activation had to be gathered."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+import parakit
+from parakit.tensors.compat.autograd import in_backward
+from parakit.tensors.compat.subclasses import example_of, traced_stack
+
+_LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (torch, parakit))
+_reported: set[tuple[str, int]] = set()
+_recorders: list[list[Gather]] = []
+
+
+class GatherWarning(UserWarning):
+    """An operation needed a whole activation. The results are right, and the step is slower."""
+
+
+class Gather(NamedTuple):
+    """One gather, and the line outside torch and parakit that led to it."""
+
+    operation: str
+    shape: tuple[int, ...]
+    filename: str
+    line: int
+    in_backward: bool
+
+
+@contextmanager
+def recorded_gathers() -> Iterator[list[Gather]]:
+    """Lists every gather that an operation causes on this rank, in place of the warnings."""
+    _recorders.append([])
+    try:
+        yield _recorders[-1]
+    finally:
+        _recorders.pop()
+
+
+def report_afresh() -> None:
+    """Forgets what has been reported, since a new model is about to run."""
+    _reported.clear()
+
+
+def report(operation: str, shape: Sequence[int]) -> None:
+    gather = Gather(operation, tuple(map(example_of, shape)), *_users_line(), in_backward())
+    for recorder in _recorders:
+        recorder.append(gather)
+    place = (gather.filename, gather.line)
+    # A gather in the backward pass mostly mirrors one whose own line has been reported.
+    if _recorders or place in _reported or (gather.in_backward and _reported):
+        return
+    _reported.add(place)
+    where = "in the backward pass" if gather.in_backward else f"at {gather.filename}:{gather.line}"
+    warnings.warn_explicit(
+        f"`{operation}` {where} needs the whole of a split activation of shape {gather.shape}, so the ranks "
+        "gather it. The results are right, but the step is slower. To accept that, use Colwise(axis, "
+        "gather=True) on the layer before it.",
+        GatherWarning,
+        *place,
+    )
+
+
+def _users_line() -> tuple[str, int]:
+    traced = [(frame.filename, frame.lineno or 0) for frame in reversed(traced_stack())]
+    running = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    places = traced + running
+    return next((place for place in places if not place[0].startswith(_LIBRARIES)), places[-1])

@@ -1,0 +1,165 @@
+"""The ways in which an activation lies on the ranks of one axis. Nothing here takes part in autograd."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parakit.sharding.parallel.collectives import chunk_sizes
+from parakit.tensors.compat import subclasses
+
+Part = tuple[int, ...]  # How much of a stretch each rank holds, in the order of the ranks.
+Run = tuple[int, int]  # A start and a length.
+
+
+@dataclass(frozen=True)
+class Peers:
+    """A process group as a plain value, which compiled code can compare."""
+
+    name: str
+    size: int
+    index: int
+
+    @staticmethod
+    def named(name: str) -> Peers:
+        group = subclasses.group_named(name)
+        return Peers(name, group.size(), dist.get_rank(group))
+
+    def reduced(self, x: Tensor, reduction: str = "sum") -> Tensor:
+        return subclasses.all_reduce(x, reduction, self.name)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Each rank holds one term of a sum, such as its part of the gradient of a Colwise layer's input."""
+
+    peers: Peers
+
+    def join(self, local: Tensor, shape: Sequence[int]) -> Tensor:
+        """The whole tensor."""
+        return self.peers.reduced(local)
+
+    def take(self, whole: Tensor) -> Tensor:
+        """This rank's share of a whole tensor."""
+        return whole if self.peers.index == 0 else torch.zeros_like(whole)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One dim is dealt out to the ranks.
+
+    The dim is `repeats` copies of a row of parts, and each part is divided among the ranks. Plain chunks
+    are one part, a fused query, key and value three, and heads that were merged with a batch repeat once
+    for each of its rows. Parts are proportions, so a dim of heads and one of their features have one cut.
+    """
+
+    peers: Peers
+    dim: int
+    parts: tuple[Part, ...]
+    repeats: int = 1
+
+    @staticmethod
+    def of(peers: Peers, dim: int, parts: Sequence[Part]) -> Cut:
+        """The cut with these parts, in the one form that makes equal cuts compare equal."""
+        unit = math.gcd(*itertools.chain(*parts))
+        kept = tuple(tuple(count // unit for count in part) for part in parts if any(part))
+        period = next(n for n in range(1, len(kept) + 1) if kept == kept[:n] * (len(kept) // n))
+        return Cut(peers, dim, kept[:period], len(kept) // period)
+
+    @staticmethod
+    def chunks(peers: Peers, dim: int, widths: Sequence[int]) -> Cut:
+        """Stretches of these widths, each split as a layout splits a parameter."""
+        return Cut.of(peers, dim, [tuple(chunk_sizes(int(width), peers.size)) for width in widths])
+
+    @cached_property
+    def held(self) -> tuple[int, ...]:
+        """Each rank's proportion."""
+        return tuple(map(sum, zip(*self.parts, strict=True)))
+
+    @cached_property
+    def period(self) -> int:
+        return sum(self.held)
+
+    def at(self, dim: int, repeats: int | None = None) -> Cut:
+        """The same cut of another dim."""
+        if dim == self.dim and repeats is None:
+            return self
+        return Cut(self.peers, dim, self.parts, self.repeats if repeats is None else repeats)
+
+    def fits(self, size: int) -> bool:
+        """Whether a dim of this size can be cut so."""
+        return size % (self.repeats * self.period) == 0
+
+    def local_size(self, size: int) -> int:
+        return size // self.period * self.held[self.peers.index]
+
+    def spelled_out(self, size: int) -> list[Part]:
+        """All parts of a dim of this size, in elements."""
+        unit = int(size) // (int(self.repeats) * self.period)
+        return [tuple(count * unit for count in part) for part in self.parts] * int(self.repeats)
+
+    def take(self, whole: Tensor) -> Tensor:
+        """This rank's share of a whole tensor. It may be a view."""
+        dim, grid = self.dim, self._grid(whole, self.period, whole.shape[self.dim])
+        runs = [grid.narrow(dim + 1, *run) for run in _runs(self.parts, self.peers.index)]
+        return (runs[0] if len(runs) == 1 else torch.cat(runs, dim + 1)).flatten(dim, dim + 2)
+
+    def join(self, local: Tensor, shape: Sequence[int]) -> Tensor:
+        """The whole tensor, in new memory."""
+        dim, mine, most = self.dim, self.held[self.peers.index], max(self.held)
+        grid = self._grid(local, mine, shape[dim])
+        if mine < most:
+            padding = grid.new_zeros(*grid.shape[: dim + 1], most - mine, *grid.shape[dim + 2 :])
+            grid = torch.cat([grid, padding], dim + 1)
+        grids = subclasses.all_gather(grid.unsqueeze(0), self.peers.size, self.peers.name)
+        runs, starts = [], [0] * self.peers.size
+        for part in self.parts:
+            for rank, count in enumerate(part):
+                runs.append(grids[rank].narrow(dim + 1, starts[rank], count))
+                starts[rank] += count
+        return torch.cat(runs, dim + 1).flatten(dim, dim + 2)
+
+    def recut(self, local: Tensor, size: int, new: Cut) -> Tensor:
+        """This rank's share under another cut of the same dim, by one all-to-all."""
+        me, ranks = self.peers.index, range(self.peers.size)
+        old_parts, new_parts = self.spelled_out(size), new.spelled_out(size)
+        outgoing = [_overlaps(_runs(old_parts, me), _runs(new_parts, rank)) for rank in ranks]
+        incoming = [_overlaps(_runs(new_parts, me), _runs(old_parts, rank)) for rank in ranks]
+        rows = local.movedim(self.dim, 0)
+        sent = torch.cat([rows.narrow(0, *run) for runs in outgoing for run in runs] or [rows])
+        counts = ([sum(length for _, length in runs) for runs in side] for side in (incoming, outgoing))
+        received = subclasses.all_to_all(sent, next(counts), next(counts), self.peers.name)
+        places = [run for runs in incoming for run in runs]
+        arrivals = received.split([length for _, length in places]) if places else [received]
+        in_order = sorted(range(len(arrivals)), key=lambda index: places[index : index + 1])
+        return torch.cat([arrivals[index].movedim(0, self.dim) for index in in_order], self.dim)
+
+    def _grid(self, x: Tensor, count: int, size: int) -> Tensor:
+        return x.unflatten(self.dim, (self.repeats, count, size // (self.repeats * self.period)))
+
+
+ActivationLayout = Cut | Terms
+
+
+def _runs(parts: Sequence[Part], rank: int) -> list[Run]:
+    starts = itertools.accumulate(map(sum, parts), initial=0)
+    return [(start + sum(part[:rank]), part[rank]) for start, part in zip(starts, parts, strict=False)]
+
+
+def _overlaps(mine: list[Run], theirs: list[Run]) -> list[Run]:
+    """Where the elements that both have lie, once `mine` are put side by side."""
+    found, offset = [], 0
+    for start, length in mine:
+        for other, other_length in theirs:
+            low, high = max(start, other), min(start + length, other + other_length)
+            if low < high:
+                found.append((offset + low - start, high - low))
+        offset += length
+    return found

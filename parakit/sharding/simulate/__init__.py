@@ -1,1 +1,0 @@
-"""What a plan costs, worked out without ranks."""

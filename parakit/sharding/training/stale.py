@@ -1,3 +1,0 @@
-"""The former place of `parakit.sharding.stale`."""
-
-from parakit.sharding.stale import trained_parameter as trained_parameter

@@ -188,4 +188,4 @@ def test_split_joins_the_files_of_ranks(run):
 @pytest.mark.parametrize("command", [("plan", "ckpt"), ("convert", "ckpt", "out")])
 def test_a_mesh_beyond_the_limit_is_refused_at_once(run, command):
     code, _, err = run(*command, "--mesh", f"dp={10**10}")
-    assert (code, "limit" in err) == (2, True)
+    assert (code, "10,000,000,000 ranks" in err) == (2, True)

@@ -26,6 +26,7 @@ class _WorldCache:
     def __init__(self) -> None:
         self._world: weakref.ref[Any] | None = None
         self._entries: dict[Any, Any] = {}
+        self.chosen_device: torch.device | None = None
 
     def entries(self) -> dict[Any, Any]:
         if not dist.is_initialized():
@@ -55,8 +56,8 @@ def current_world_size() -> int:
 
 
 def compute_on(device: torch.device) -> None:
-    """Names this rank's device where the backend does not tell: ranks that share a GPU use gloo."""
-    _CACHE.entries()["device"] = device
+    """Names this process's device where the backend does not tell: ranks that share a GPU use gloo."""
+    _CACHE.chosen_device = device
 
 
 def default_device() -> torch.device:
@@ -64,21 +65,22 @@ def default_device() -> torch.device:
     if not dist.is_initialized():
         return torch.device("cpu")
     cache = _CACHE.entries()
-    if "device" not in cache:
-        on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
-        cache["device"] = _claim_gpu() if on_gpu else torch.device("cpu")
-    if cache["device"].type == "cuda":
-        return torch.device("cuda", torch.cuda.current_device())
-    return cache["device"]
+    if "on GPU" not in cache:
+        if _CACHE.chosen_device:
+            cache["on GPU"] = _CACHE.chosen_device.type == "cuda"
+        else:
+            cache["on GPU"] = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+            if cache["on GPU"]:
+                _claim_gpu()
+    return torch.device("cuda", torch.cuda.current_device()) if cache["on GPU"] else torch.device("cpu")
 
 
-def _claim_gpu() -> torch.device:
+def _claim_gpu() -> None:
     """A script that has chosen no GPU is on GPU 0, and so is every other rank of its host."""
     if torch.cuda.current_device() == 0 and not meshes.has_used_gpu(0):
         assert dist.group.WORLD is not None
         place = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
         torch.cuda.set_device(dist.group.WORLD.bound_device_id or place % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def check_fits(mesh: Mesh) -> None:

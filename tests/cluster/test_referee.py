@@ -41,8 +41,12 @@ def play(programs, random):
         if not programs[rank]:
             referee.running.remove(rank)
         else:
-            for released in referee.join(programs[rank].pop(0), blocking=True):
-                referee.remove(released)
+            call = programs[rank].pop(0)
+            referee.add(call)
+            referee.block(rank, call.id)
+            for meeting in referee.ready():
+                for released in meeting:
+                    referee.remove(released)
         verdicts.append(diagnose(referee, RANKS))
     return verdicts
 
@@ -71,9 +75,10 @@ def test_any_missing_call_is_found(steps, random):
 
 def test_a_later_send_does_not_overtake_a_mismatched_one():
     referee = Referee()
-    referee.join(make_call(1, 0, "recv", peer=0, detail="small"), blocking=True)
-    assert referee.join(make_call(0, 0, "send", peer=1, detail="large"), blocking=False) == []
-    assert referee.join(make_call(0, 1, "send", peer=1, detail="small"), blocking=False) == []
+    referee.add(make_call(1, 0, "recv", peer=0, detail="small"))
+    referee.add(make_call(0, 0, "send", peer=1, detail="large"))
+    referee.add(make_call(0, 1, "send", peer=1, detail="small"))
+    assert list(referee.ready()) == []
 
 
 @settings(max_examples=50)

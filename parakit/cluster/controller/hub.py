@@ -76,6 +76,7 @@ class Hub:
         self.settings, self.probes = settings, Probes(self.send)
         self.paused: dict[int, int] = {}  # the ranks whose cell waits to be resumed, and after which step
         self.refusal: str | None = None  # why collectives are refused until a restart
+        self.may_save = True  # in spite of a refusal, since the state is sound
         self.deaths: dict[int, Exit] = {}
         self.unresponsive: set[int] = set()
         self.job: Job | None = None
@@ -119,11 +120,12 @@ class Hub:
         job = self.job = Job(ranks, transcript, self._referee, self.send, guarded=self.settings.guard)
         self._cell += 1
         try:
+            self._collectives.review(thorough=True)
             for rank in ranks:
                 self.send(rank, Run(rank, self._cell, request))
             for rank in self.deaths.keys() & ranks:
                 job.lose(rank)
-            job.review()
+            self._review()
             await job.done.wait()
             self.unresponsive |= self._referee.running
             if job.failed:
@@ -137,7 +139,7 @@ class Hub:
     async def interrupt(self) -> None:
         if self.job:
             self.job.interrupt()
-            self.job.review()
+            self._review()
 
     async def take_prompt(self, transcript: Transcript) -> tuple[int, Prompt] | None:
         """The prompt to show now, if any. The output that follows it goes into this transcript."""
@@ -188,15 +190,20 @@ class Hub:
     def _dispatch(self, rank: int, message: Any) -> None:
         self._handlers[type(message)](rank, message)
         if self.job and not self._referee.busy:
+            self._review()
+        else:
+            self._collectives.review(thorough=False)
+
+    def _review(self) -> None:
+        self._collectives.review(thorough=True)
+        if self.job:
             self.job.review()
 
     def _tick(self) -> None:
         if self._closed:
             return
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
-        if self.job:
-            self.job.review()
-        self._collectives.tick()
+        self._review()
 
     def _job_of(self, rank: int) -> Job | None:
         return self.job if rank in self._referee.running else None
@@ -243,7 +250,7 @@ class Hub:
     def _on_step_end(self, rank: int, end: AtStepEnd) -> None:
         if job := self._job_of(rank):
             job.pause.arrived[rank] = end.step
-            job.review()
+            self._review()
         else:
             self.send(rank, PauseVerdict(pause=False))
 
@@ -262,4 +269,4 @@ class Hub:
         self._collectives.lose(rank, f"Rank {rank} {death.cause}.")
         if self.job and rank in self.job.ranks:
             self.job.lose(rank)
-            self.job.review()
+            self._review()

@@ -44,12 +44,11 @@ class Job:
         self.diagnosis: str | None = None
         self.at_fault: set[int] = set()
         self.interrupts = 0
-        self.communicated = False
         self.done = asyncio.Event()
         self.prompts, self.pause = Prompts(send), Pause(ranks, send)
         self._referee, self._send, self._guarded = referee, send, guarded
-        self._released: Counter[int] = Counter()
-        self._level = 0
+        self._released_before = referee.released()
+        self._level: int | None = None
         self._stop_at: float | None = None
         self._give_up_at = self._signal_at = self._gate_at = self._troubled_at = float("inf")
         self._halted = False
@@ -71,13 +70,26 @@ class Job:
         """Whether the fault itself was in a forward or a backward."""
         return any(self.outcomes[rank].phase for rank in self.root_causes or self.outcomes)
 
+    @property
+    def communicated(self) -> bool:
+        return bool(self._released())
+
+    def _released(self) -> Counter[int]:
+        return self._referee.released() - self._released_before
+
     def allows(self, calls: list[Call]) -> bool:
         """Whether a complete collective may run. A stopping job lets the ranks draw level, and no more."""
-        if self._stop_at is not None and any(self._released[call.rank] >= self._level for call in calls):
-            return False
-        self._released.update(call.rank for call in calls)
-        self.communicated = True
-        return True
+        if self._stop_at is None:
+            return True
+        released = self._released()
+        if self._level is None:
+            self._level = max(released.values(), default=0)
+        return all(released[call.rank] < self._level for call in calls)
+
+    def blame(self, diagnosis: str, ranks: set[int]) -> None:
+        """Stops the job for a fault that is no rank's exception."""
+        self.diagnosis, self.at_fault = diagnosis, ranks
+        self.stop(0)
 
     def finish(self, rank: int, outcome: Outcome) -> None:
         self.outcomes[rank] = outcome
@@ -115,8 +127,6 @@ class Job:
     def stop(self, grace: float, *, patience: float | None = None) -> None:
         now = time.monotonic()
         self.pause.want(False)
-        if self._stop_at is None:
-            self._level = max(self._released.values(), default=0)
         self._stop_at = min(self._stop_at or float("inf"), now + grace)
         if patience is not None:
             self._give_up_at = min(self._give_up_at, now + patience)
@@ -125,20 +135,28 @@ class Job:
         """Does whatever is due. It is called after each change, and on a timer."""
         referee, now = self._referee, time.monotonic()
         self.pause.review(calls_are_open=bool(self.pause.arrived and referee.pending(background=False)))
-        if self._stop_at is None:
+        if self._stop_at is None and referee.knows_all:
             self._look_for_trouble(now)
         if self.prompts.waiting or self.prompts.in_use:  # The user's time is not a rank's slowness.
             self._gate_at = max(self._gate_at, now + _GATE_SECONDS)
         if self._stop_at is not None and self.prompts.in_use:  # A fault elsewhere waits for the user.
             self._give_up_at = max(self._give_up_at, now + _UNGUARDED_SECONDS)
             return
-        if self._stop_at is not None and (self._halted or now >= self._stop_at or not referee.busy):
+        are_still = referee.knows_all and not referee.busy
+        if self._stop_at is not None and (self._halted or now >= self._stop_at or are_still):
             self._halt(now)
-        elif self._stop_at is None and referee.gated and (not referee.busy or now >= self._gate_at):
+        elif self._stop_at is None and self._may_open_gates(now):
             self._answer_gates(True)
-        by_thread = self._stop_at is None and referee.pending(background=False)
-        if (not referee.running and not by_thread) or now >= self._give_up_at:
+        has_open_calls = referee.pending(background=False) if self._stop_at is None else not referee.knows_all
+        if (not referee.running and not has_open_calls) or now >= self._give_up_at:
             self.done.set()
+
+    def _may_open_gates(self, now: float) -> bool:
+        referee = self._referee
+        if not referee.gated or (referee.busy and now < self._gate_at):
+            return False
+        # Ranks that wait may be in a mismatch, which is judged once they have been recalled.
+        return referee.knows_all or not diagnose(referee, self.ranks)
 
     def _look_for_trouble(self, now: float) -> None:
         found = diagnose(self._referee, self.ranks)
@@ -148,8 +166,7 @@ class Job:
         # Ranks that are still on their way belong in the report, so give them a moment.
         self._troubled_at = min(self._troubled_at, now)
         if not self._referee.busy or now >= self._troubled_at + _GRACE_SECONDS:
-            self.diagnosis, self.at_fault = found.text, {call.rank for call in found.calls}
-            self.stop(0)
+            self.blame(found.text, {call.rank for call in found.calls})
 
     def _halt(self, now: float) -> None:
         referee = self._referee
@@ -161,7 +178,7 @@ class Job:
             self._signal_at = now + _SIGNAL_AGAIN_SECONDS
             self._signal(referee.running)
         self._answer_gates(False)
-        for call in referee.pending(background=False):
+        for call in referee.pending(background=False) if referee.knows_all else ():
             referee.remove(call)
             self._send(call.rank, Cancel(call.id, None))
 

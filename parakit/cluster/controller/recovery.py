@@ -16,31 +16,41 @@ from parakit.cluster.protocol.requests import ListChanges, MakeRepair, Repair, R
 from parakit.geometry.text import format_ranks
 
 
-async def recover(hub: Hub, job: Job, *, on_gpu: bool) -> RankError | None:
+async def recover(hub: Hub, job: Job) -> RankError | None:
     """None after a job that went well. Otherwise its error, once the ranks are repaired or refused."""
     if not job.failed:
         return None
     repair = _repair_for(hub, job)
-    if reason := _beyond_repair(hub, job, repair, on_gpu):
-        hub.refuse(reason)
+    if reason := _beyond_repair(hub, job, repair):
+        _refuse(hub, reason)
     changes = await _ask(hub, job, job.ranks, ListChanges()) if len(job.ranks) > 1 else {}
     if uneven := _edited_unevenly(job, changes):
-        hub.refuse(f"Some ranks got further than others in updating parameters by hand ({uneven}).")
+        _refuse(hub, f"Some ranks got further than others in updating parameters by hand ({uneven}).")
     repair = repair._replace(rewind=repair.reset or _drew_unevenly(changes))
     if any(repair):
-        await _ask(hub, job, tuple(range(hub.settings.world_size)), MakeRepair(repair, job.ranks))
+        answers = await _ask(hub, job, tuple(range(hub.settings.world_size)), MakeRepair(repair, job.ranks))
+        for rank, left in answers.items():
+            if left:
+                _refuse(hub, f"Rank {rank} could not be repaired: {left.reason}", is_sound=left.is_sound)
     return error_of(hub, job, repair)
+
+
+def _refuse(hub: Hub, reason: str, *, is_sound: bool = False) -> None:
+    """Parameters and optimizers that are as the last step left them can still be saved."""
+    if hub.may_save and not is_sound and not hub.deaths:
+        hub.may_save, hub.refusal = False, None
+    hub.refuse(reason)
 
 
 async def _ask(hub: Hub, job: Job, ranks: tuple[int, ...], request: Request) -> dict[int, Any]:
     """Each rank's answer, unless the ranks are beyond repair, or turn out to be."""
-    if hub.refusal:
+    if not hub.may_save:
         return {}
     outcomes = (await hub.run(ranks, job.transcript, request)).outcomes
     for rank, outcome in sorted(outcomes.items()):
         if outcome.failure:
-            hub.refuse(f"Rank {rank} could not be repaired: {outcome.failure.summary}")
-    return {} if hub.refusal else {rank: outcome.value for rank, outcome in sorted(outcomes.items())}
+            _refuse(hub, f"Rank {rank} could not be repaired: {outcome.failure.summary}")
+    return {rank: outcome.value for rank, outcome in sorted(outcomes.items())} if hub.may_save else {}
 
 
 def _counts(job: Job, name: str) -> dict[int, int]:
@@ -68,7 +78,7 @@ def _repair_for(hub: Hub, job: Job) -> Repair:
     return Repair(reset=clear or any(phases.values()), clear_gradients=clear, reshard=reshard)
 
 
-def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | None:
+def _beyond_repair(hub: Hub, job: Job, repair: Repair) -> str | None:
     if hub.deaths:
         return None  # The hub has already refused, with the better reason.
     if inside := [rank for rank, count in _counts(job, "unfinished_step").items() if count]:
@@ -86,8 +96,6 @@ def _beyond_repair(hub: Hub, job: Job, repair: Repair, on_gpu: bool) -> str | No
     stopped = hub.unresponsive or any(outcome.stopped for outcome in job.outcomes.values())
     if not hub.settings.guard and (stopped or repair.reset):
         return "Without the guard it is unknown which collectives are half done."
-    if on_gpu and (repair.reset or (stopped and job.communicated)):
-        return "Recovery from a fault in the middle of GPU work has not been proven."
     return None
 
 

@@ -1,18 +1,19 @@
 """Decides which collectives may run, and finds those that never can.
 
-A rank announces each call and waits for the word. So the backend only ever sees collectives that all their
-members have entered with the same arguments, and each takes effect on all of them or on none.
+The backend only ever sees collectives that all their members have entered with the same arguments, so each
+takes effect on all of them or on none. Ranks that agree find that out among themselves. The referee hears of
+the calls that wait or differ, and of all calls once the ranks are recalled.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 from parakit.cluster.protocol.collectives import Call
 
-Lane = dict[int, deque[Call]]
+Queues = dict[int, deque[Call]]
 
 
 class Referee:
@@ -23,23 +24,28 @@ class Referee:
         self.blocked: dict[int, Call] = {}  # those of them that cannot go on before this call does
         self.gated: set[int] = set()  # those of them that hold an optimizer step for the others
         self.threaded: set[int] = set()  # ranks with threads of the user's
-        self._lanes: dict[Any, Lane] = {}
+        self.knows_all = True  # No rank releases a call by itself, so a call can be cancelled.
+        self.made: Counter[int] = Counter()  # the calls of each rank's cells so far
+        self._lanes: dict[Any, Queues] = {}
         self._pending: dict[tuple[int, int], Call] = {}
         self._used_by_thread: dict[tuple[int, str], bool] = {}
 
-    def join(self, call: Call, *, blocking: bool) -> list[Call]:
-        """Takes a call. Returns it and its partners if they can run now; they stay until `remove`."""
+    def add(self, call: Call) -> None:
+        """Takes a call, which stays until `remove`."""
         lane = self._lanes.setdefault(_lane_key(call), defaultdict(deque))
         lane[call.rank].append(call)
         self._pending[call.rank, call.id] = call
         self._used_by_thread[call.rank, call.group] = call.background
-        if blocking:
-            self.blocked[call.rank] = call
-        return self._ready(call)
 
-    def any_ready(self) -> list[Call]:
-        """Calls that can run now because those before them were cancelled."""
-        return next(filter(None, map(self._ready, self._first_calls())), [])
+    def ready(self) -> Iterator[list[Call]]:
+        """The meetings that can run now. One that is removed meanwhile does not come again."""
+        for call in list(self._first_calls()):
+            if (call.rank, call.id) in self._pending and (calls := self._ready(call)):
+                yield calls
+
+    def released(self) -> Counter[int]:
+        """How many calls of its cells each rank has behind it."""
+        return self.made - Counter(call.rank for call in self.pending(background=False))
 
     def _ready(self, call: Call) -> list[Call]:
         lane = self._lanes[_lane_key(call)]
@@ -53,10 +59,9 @@ class Referee:
         return calls if agree(calls) else []
 
     def block(self, rank: int, call_id: int | None) -> None:
-        """Notes that a rank now waits for an earlier call, or with None that it has stopped waiting."""
-        if call_id is None:
-            self.blocked.pop(rank, None)
-        elif call := self._pending.get((rank, call_id)):
+        """Notes the call that a rank waits for, or with None that it waits for none."""
+        self.blocked.pop(rank, None)
+        if call_id is not None and rank in self.running and (call := self._pending.get((rank, call_id))):
             self.blocked[rank] = call
 
     def remove(self, call: Call) -> None:
@@ -71,8 +76,8 @@ class Referee:
         if not lane:
             del self._lanes[key]
 
-    def pending(self, *, background: bool) -> list[Call]:
-        return [call for call in self._pending.values() if call.background == background]
+    def pending(self, *, background: bool | None = None) -> list[Call]:
+        return [call for call in self._pending.values() if background in (None, call.background)]
 
     @property
     def busy(self) -> set[int]:

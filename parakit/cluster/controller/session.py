@@ -263,7 +263,7 @@ class Session:
             )
         if (failed := FailedCell.of(job)).ranks:
             self.failed_cell = failed
-        if error := await recover(self.hub, job, on_gpu=self.hardware.startswith("CUDA")):
+        if error := await recover(self.hub, job):
             raise error
         return [outcome.value for outcome in outcomes]
 

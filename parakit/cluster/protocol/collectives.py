@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+# Calls pair in order within a lane: a group's collectives, or one rank's sends to another with one tag.
+Lane = tuple[str, tuple[int, ...] | None, int | None]
+ABANDONED = "The cell that set this thread to work has failed, so its collectives are cancelled."
+
 
 class Signature(NamedTuple):
     """What the members of a collective must agree on.
@@ -33,10 +37,23 @@ class Call(NamedTuple):
     source: str
     background: bool
     cell: int = 0  # the cell that set the calling thread to work
+    saves: bool = False  # It is part of a save.
 
     @property
     def is_point_to_point(self) -> bool:
         return self.signature.operation in ("send", "recv")
+
+    @property
+    def partners(self) -> tuple[int, ...] | None:
+        """The ranks that take part, a sender first. None for a receive from any rank."""
+        operation, peer = self.signature.operation, self.signature.peer
+        if not self.is_point_to_point:
+            return self.members
+        return None if peer is None else (self.rank, peer) if operation == "send" else (peer, self.rank)
+
+    @property
+    def lane(self) -> Lane:
+        return self.group, self.partners, self.signature.tag if self.is_point_to_point else None
 
     def describe(self) -> str:
         """The call as its author would recognise it."""
@@ -56,28 +73,61 @@ def _sizes(sizes: tuple[Any, ...]) -> str:
     return f"{sizes[0]} each" if len(set(sizes)) == 1 else f"[{', '.join(map(str, sizes))}]"
 
 
+class Route(NamedTuple):
+    """One connection among some ranks of a group. `generation` counts those that were dropped before it."""
+
+    backend: str
+    group: str
+    partners: tuple[int, ...]
+    generation: int = 0
+
+
 # From a rank.
 
 
-class Join(NamedTuple):
-    """Announces a call. If it is `blocking`, the cell cannot go on before it has run."""
+class Address(NamedTuple):
+    """Where this rank hears the votes of the others."""
 
-    call: Call
-    blocking: bool
+    host: str
+    port: int
 
 
-class Block(NamedTuple):
-    """The cell now waits for an earlier call, or with None has stopped waiting."""
+class Standing(NamedTuple):
+    """What has changed since a rank last said how its calls stand."""
 
-    call_id: int | None
+    epoch: int
+    passed: dict[Lane, int]  # how many calls of a lane have been released in this epoch
+    calls: list[Call]  # that wait for partners
+    blocked: int | None  # the call without which the cell cannot go on
+    made: int  # how many calls its cells have made in all
+    recalled: bool = False  # This answers a Recall.
 
 
 class Broken(NamedTuple):
-    """The backend itself failed on one member, and may have left the others stuck in it."""
+    """The backend failed on one member, after `launched` calls, and may have left the others stuck in it."""
 
-    members: tuple[int, ...]
-    generation: int
+    route: Route
+    launched: int
     reason: str
+
+
+class Spoiled(NamedTuple):
+    """Results on this rank's GPU cannot be trusted."""
+
+    reason: str
+
+
+class Unrepaired(NamedTuple):
+    """Why a rank's models cannot train on, and whether their values are those of the last step."""
+
+    reason: str
+    is_sound: bool
+
+
+class Unheard(NamedTuple):
+    """The ranks on other hosts that this one used to hear, and hears no more."""
+
+    ranks: frozenset[int]
 
 
 class StoreRequest(NamedTuple):
@@ -87,6 +137,24 @@ class StoreRequest(NamedTuple):
 
 
 # To a rank.
+
+
+class Addresses(NamedTuple):
+    """Every rank's address, and a secret that begins each vote."""
+
+    addresses: list[Address]
+    secret: int
+
+
+class Resume(NamedTuple):
+    """The ranks may meet among themselves. The calls that still wait are numbered afresh."""
+
+    epoch: int
+    failed_cells: frozenset[int]
+
+
+class Recall(NamedTuple):
+    """From now on only the referee releases a call."""
 
 
 class Go(NamedTuple):
@@ -102,15 +170,16 @@ class Cancel(NamedTuple):
 
 
 class Renew(NamedTuple):
-    """These ranks must drop their connection, which has broken."""
+    """The partners must drop their connection."""
 
-    members: tuple[int, ...]
+    broken: Broken
     failed_on: int
-    reason: str
 
 
 class Lost(NamedTuple):
-    rank: int
+    """Drops the connections to a rank, or with None to every rank."""
+
+    rank: int | None
     reason: str
 
 

@@ -12,20 +12,23 @@ import numpy as np
 import torch
 
 from parakit.cluster.protocol.requests import Settings
+from parakit.cluster.rank.collectives import rehearsal
 from parakit.errors import ParakitError
 from parakit.geometry.text import format_count
+from parakit.tensors.groups import compute_on
 
 _PR_SET_PDEATHSIG = 1
 
 
 def choose(settings: Settings, local_rank: int, local_ranks: int, gpus: int) -> tuple[str, str]:
     """The device and the backend for one of a host's ranks."""
+    without_nccl = "nccl" if settings.guard and rehearsal.is_rehearsing() else "gloo"
     if settings.device == "cpu":
-        return "cpu", "gloo"
+        return "cpu", without_nccl
     if gpus >= local_ranks:
         return f"cuda:{local_rank}", "nccl"
     if settings.share_gpu and gpus:
-        return f"cuda:{local_rank % gpus}", "gloo"
+        return f"cuda:{local_rank % gpus}", without_nccl
     if settings.device == "cuda" or settings.share_gpu:
         way_out = (
             f"Start {format_count(gpus, 'rank')}, or pass share_gpu=True" if gpus else "Pass device='cpu'"
@@ -34,7 +37,7 @@ def choose(settings: Settings, local_rank: int, local_ranks: int, gpus: int) -> 
             f"Cannot put {format_count(local_ranks, 'rank')} on CUDA: "
             f"torch sees {format_count(gpus, 'GPU')} here, and NCCL needs one for each rank. {way_out}."
         )
-    return "cpu", "gloo"
+    return "cpu", without_nccl
 
 
 def set_up(settings: Settings, rank: int) -> tuple[torch.device, str]:
@@ -57,6 +60,9 @@ def set_up(settings: Settings, rank: int) -> tuple[torch.device, str]:
     device = torch.device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        if backend == "nccl" and gpus < local_ranks:
+            rehearsal.pose_as_own_host(rank)
+    compute_on(device)
     return device, backend
 
 

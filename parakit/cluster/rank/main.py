@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 import parakit
 from parakit.cluster.log import send_logs_to
+from parakit.cluster.protocol.collectives import Unrepaired
 from parakit.cluster.protocol.messages import Activity, Changes, Interrupt, Outcome
 from parakit.cluster.protocol.requests import (
     RUNS_CODE,
@@ -149,7 +150,9 @@ class Rank:
             patches.for_the_guard(self._operations, device, size)
             patches.for_recovery(self._training)
         self._probes.device = device
-        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
+        # The guard takes CPU tensors under any backend.
+        backends = "cpu:gloo,cuda:nccl" if backend == "nccl" and not settings.guard else backend
+        dist.init_process_group(backends, store=self._store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
         self._shell.user_ns.update(
             torch=torch, dist=dist, pk=parakit, rank=rank, world_size=size, device=device
         )
@@ -187,13 +190,15 @@ class Rank:
         return self._training.changes()
 
     @atomic
-    def repair(self, wanted: Repair, took_part: tuple[int, ...]) -> None:
+    def repair(self, wanted: Repair, took_part: tuple[int, ...]) -> Unrepaired | None:
+        left = None
         if wanted.reset:
-            reset_models(clear_gradients=wanted.clear_gradients)
+            left = reset_models(clear_gradients=wanted.clear_gradients)
         elif wanted.reshard:
             reshard_models()
         if wanted.rewind and self._operations.rank in took_part:
             self._training.rewind_random_state()
+        return left
 
     def leave(self) -> None:
         """What Python does at its exit, short of the slow unloading."""

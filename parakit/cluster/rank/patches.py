@@ -6,6 +6,8 @@
 | Always | tqdm's drawing | Bars are shown live |
 | Always | multiprocessing's pickler | Spawned workers get a cell's classes |
 | With the guard | How c10d makes a group, and waits for a future | Collectives are checked |
+| With the guard | `split_group`, the kernels of the functional `*_out` collectives | They would bypass it |
+| With the guard, on a GPU | `torch.cuda.synchronize` | It ends collectives whose partners came late |
 | With the guard | Backward, `zero_grad`, optimizer and scheduler steps | Ranks are compared after a fault |
 | With the guard | `add_param_group`, `swap_tensors` | The same, for gradients and parameters |
 | With the guard | `ThreadPoolExecutor.submit` | A failed cell's tasks are known |
@@ -56,6 +58,13 @@ def for_the_notebook(capture: Capture, keyboard: Keyboard, breakpoints: Breakpoi
 def for_the_guard(operations: Operations, device: torch.device, world_size: int) -> None:
     guard.install(operations, device, world_size)
     _wrap(ThreadPoolExecutor, "submit", threads.submit_with_origin)
+
+    def launch_first(synchronize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        operations.await_launches()
+        synchronize(*args, **kwargs)
+
+    if device.type == "cuda":
+        _wrap(torch.cuda, "synchronize", launch_first)
 
 
 def for_recovery(training: Training) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -14,9 +15,12 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
+from parakit.tensors.compat.meshes import named_group
+
 # A rank may wait as long as it likes for a slow one. Deadlocks are found without a clock.
 NO_TIMEOUT = timedelta(days=20)
 _PLUGIN = "parakit_guard"
+_splits: Counter[tuple[int, ...]] = Counter()
 
 # The names of a method before and after torch 2.13.
 _FORMER_NAMES = {
@@ -46,6 +50,7 @@ class PythonGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[arg-type, call-arg]
         self._backend_name, self._devices = backend, [torch.device(device) for device in devices]
         self._name = self._description = ""
+        self._coalesced: list[dist.Work] | None = None
 
     def __init_subclass__(cls) -> None:
         for name, former in _FORMER_NAMES.items():
@@ -69,6 +74,21 @@ class PythonGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return self  # torch 2.14 asks it whether sends can be batched.
 
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _note_started(self, work: dist.Work) -> dist.Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        works, self._coalesced = self._coalesced or [], None
+        return _AllOf(works)
+
     def _get_backend_name(self) -> str:
         return self._backend_name
 
@@ -82,6 +102,18 @@ class PythonWork(dist.Work):
 
     def _source_rank(self) -> int:
         return self.source_rank()
+
+
+class _AllOf(dist.Work):
+    def __init__(self, works: list[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta = timedelta()) -> bool:
+        return all([work.wait(timeout) for work in self._works])  # noqa: C419
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
 
 
 def wait_first(future: Any, wait: Callable[[], None]) -> None:
@@ -172,6 +204,59 @@ def intercept_groups(
         return group, store
 
     distributed_c10d._new_process_group_helper = helper
+    dist.split_group = distributed_c10d.split_group = _split_group  # type: ignore[assignment]
+
+
+def _split_group(
+    parent_pg: dist.ProcessGroup | None = None,
+    split_ranks: list[list[int]] | None = None,
+    timeout: timedelta | None = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> dist.ProcessGroup | None:
+    """Torch's own splits an NCCL communicator, which a group in Python does not have."""
+    if not split_ranks or not all(split_ranks):
+        raise ValueError("split_ranks takes one or more lists of ranks, none of them empty.")
+    members, place = dist.get_process_group_ranks(parent_pg), dist.get_rank(parent_pg)
+    for places in split_ranks:
+        if place in places:
+            ranks = tuple(members[each] for each in sorted(places))
+            _splits[ranks] += 1  # Only the members count it, so the name needs no other rank.
+            backend = backend or dist.get_backend(parent_pg)
+            return named_group(ranks, f"split {_splits[ranks]}", backend=backend, group_desc=group_desc)
+    return None
+
+
+@functools.cache
+def reroute_native_collectives() -> torch.library.Library:
+    """Some functional collectives, which Inductor emits, reach a backend in C++ past a group in Python."""
+    library = torch.library.Library("_c10d_functional", "IMPL")
+
+    def resolve(group: Any) -> Any:
+        return native._resolve_process_group(group) if isinstance(group, str) else group
+
+    def gather_out(tensor: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
+        native._register_work(out, method_of(resolve(group), "all_gather_single")(out, tensor.contiguous()))
+        return out
+
+    def scatter_out(
+        tensor: torch.Tensor, op: str, size: int, group: Any, *, out: torch.Tensor
+    ) -> torch.Tensor:
+        options = dist.ReduceScatterOptions()
+        options.reduceOp = getattr(dist.ReduceOp, op.upper())
+        scatter = method_of(resolve(group), "reduce_scatter_single")
+        native._register_work(out, scatter(out, tensor.contiguous(), options))
+        return out
+
+    for name, kernel in (
+        ("all_gather_into_tensor_out", gather_out),
+        ("reduce_scatter_tensor_out", scatter_out),
+    ):
+        if hasattr(torch.ops._c10d_functional, name):
+            for key in ("CPU", "CUDA"):
+                library.impl(name, kernel, key)
+    return library
 
 
 def set_group_count(count: int) -> None:

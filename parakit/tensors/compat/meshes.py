@@ -38,7 +38,7 @@ def new_group(ranks: tuple[int, ...], label: str | None, device: torch.device) -
     Torch names a group after a counter, so one rank that skips a call, or fails before it, pairs every
     later group with the wrong peers. A name taken from the ranks cannot drift.
     """
-    return _named_group(ranks, label, group_desc=label, timeout=_default_timeout(device))
+    return named_group(ranks, label, group_desc=label, timeout=_default_timeout(device))
 
 
 def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
@@ -46,10 +46,11 @@ def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     ranks = tuple(dist.get_process_group_ranks(group))
     timeout = max(_default_timeout(torch.device("cuda")) or timedelta(), _PATIENCE)
     label = f"host {group.group_name}"
-    return _named_group(ranks, label, group_desc=group.group_desc, timeout=timeout, backend="gloo")
+    return named_group(ranks, label, group_desc=group.group_desc, timeout=timeout, backend="gloo")
 
 
-def _named_group(ranks: tuple[int, ...], label: str | None, **options: Any) -> dist.ProcessGroup:
+def named_group(ranks: tuple[int, ...], label: str | None, **options: Any) -> dist.ProcessGroup:
+    """`dist.new_group` by the members alone, under a name that is made from the ranks and the label."""
     if list(ranks) != sorted(ranks):
         check_order([ranks])
         options["sort_ranks"] = False

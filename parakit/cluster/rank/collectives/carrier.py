@@ -1,52 +1,135 @@
-"""The thread that moves data for one set of ranks, so that the user's thread never blocks inside gloo."""
+"""Connections among ranks, and the threads that use them, so that the user's is never stuck in one."""
 
 from __future__ import annotations
 
-import queue
+import threading
+from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from parakit.cluster.protocol.collectives import Broken, Lane, Route
+from parakit.cluster.rank.collectives.rehearsal import STAND_IN, NcclStandIn
 from parakit.cluster.rank.threads import start_thread
 from parakit.tensors.compat.c10d import stock_group
 
-if TYPE_CHECKING:
-    from parakit.cluster.rank.collectives.operations import Operation
+_LINGER_SECONDS = 5.0
+
+
+class Cargo(Protocol):
+    """A released call."""
+
+    def launch(self, group: Any) -> None: ...
+    def land(self) -> None:
+        """Waits for whatever the host has to wait for, and completes the call."""
+
+    def lands_at_once(self) -> bool:
+        """Like `land`, but gives up after a moment."""
+
+
+class Connection:
+    """A backend among some ranks. If it fails they all drop it, since nothing frees a thread in it."""
+
+    def __init__(
+        self, route: Route, rank: int, store: dist.Store, on_failure: Callable[[Broken], None]
+    ) -> None:
+        self.route, self.launched, self.is_retired = route, 0, False
+        self.group: Any = None
+        self._place, self._store, self._on_failure = route.partners.index(rank), store, on_failure
+        self._connecting = threading.Lock()
+        self._carriers: dict[Lane, Carrier] = {}
+
+    def carrier(self, lane: Lane) -> Carrier:
+        return self._carriers.get(lane) or self._carriers.setdefault(lane, Carrier(self))
+
+    def launch(self, cargo: Cargo) -> bool:
+        """Returns whether that went well. If not, the call stays open until the connection is dropped."""
+        try:
+            group = self.group or self._connect()
+        except Exception as error:
+            return self.fail(error)
+        self.launched += 1
+        try:
+            cargo.launch(group)
+        except Exception as error:
+            self.launched -= 1
+            return self.fail(error)
+        return True
+
+    def fail(self, error: Exception) -> bool:
+        self._on_failure(Broken(self.route, self.launched, f"{type(error).__name__}: {error}"))
+        return False
+
+    def retire(self) -> None:
+        self.is_retired = True
+        if self.group and self.route.backend == "nccl":  # Its kernels would wait for ever.
+            start_thread("abort", self.group.abort)
+
+    def _connect(self) -> Any:
+        with self._connecting:
+            if not self.group:
+                store = dist.PrefixStore(repr(tuple(self.route)), self._store)
+                backend, size = self.route.backend, len(self.route.partners)
+                group = stock_group("gloo" if backend == STAND_IN else backend, store, self._place, size)
+                self.group = NcclStandIn(group) if backend == STAND_IN else group
+            return self.group
 
 
 class Carrier:
-    """Runs operations in the order in which the referee released them, which is the same on all members.
+    """Runs the calls of one lane in the order of their release, which is the same on all its members."""
 
-    If gloo fails, the members drop their carriers together: nothing frees a thread that is stuck in it.
-    """
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._changed = connection, threading.Condition()
+        self._queue: deque[tuple[Cargo, bool]] = deque()  # with whether it has been launched
+        self._is_busy = self._has_thread = False
 
-    def __init__(
-        self, store: dist.Store, rank: int, members: tuple[int, ...], on_failure: Callable[[str], None]
-    ) -> None:
-        self._queue: queue.SimpleQueue[Operation | None] = queue.SimpleQueue()
-        self._retired = False
-        start_thread("carrier", self._work, store, members.index(rank), len(members), on_failure)
+    def carry(self, cargo: Cargo) -> None:
+        with self._changed:
+            self._queue.append((cargo, False))
+            self._wake()
 
-    def carry(self, operation: Operation) -> None:
-        self._queue.put(operation)
+    def reserve(self) -> bool:
+        """Whether the caller may `run` the next call itself, which saves waking two threads."""
+        with self._changed:
+            if self._is_busy or self._queue or not self._connection.launched:
+                return False
+            self._is_busy = True
+            return True
 
-    def retire(self) -> None:
-        self._retired = True
-        self._queue.put(None)
+    def run(self, cargo: Cargo) -> None:
+        if not self._connection.launch(cargo):
+            return
+        has_landed = cargo.lands_at_once()
+        with self._changed:
+            self._is_busy = False
+            if not has_landed:
+                self._queue.appendleft((cargo, True))
+            if self._queue:
+                self._wake()
 
-    def _work(self, store: dist.Store, place: int, size: int, on_failure: Callable[[str], None]) -> None:
-        try:
-            group = stock_group("gloo", store, place, size)
-            while self._run_next(group):
-                pass
-        except Exception as error:
-            on_failure(f"{type(error).__name__}: {error}")
+    def _wake(self) -> None:
+        self._changed.notify()
+        if not self._has_thread:
+            self._has_thread = True
+            start_thread("carrier", self._work)
 
-    def _run_next(self, group: dist.ProcessGroup) -> bool:
-        # A frame of its own, so that the last operation's tensors are let go while the thread idles.
-        operation = self._queue.get()
-        if operation is None or self._retired:
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        # A frame of its own, so that the last call's tensors are let go while the thread idles.
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._queue and not self._is_busy, _LINGER_SECONDS):
+                self._has_thread = False
+                return False
+            (cargo, is_launched), self._is_busy = self._queue.popleft(), True
+        if self._connection.is_retired or not (is_launched or self._connection.launch(cargo)):
             return False
-        operation.run(group)
+        try:
+            cargo.land()
+        except Exception as error:
+            return self._connection.fail(error)
+        self._is_busy = False
         return True

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +13,16 @@ from torch import Tensor
 
 from parakit.cluster.protocol.collectives import Signature
 from parakit.cluster.rank.collectives.operations import Operations
-from parakit.cluster.rank.collectives.staging import Staging, leaves
+from parakit.cluster.rank.collectives.rehearsal import STAND_IN
+from parakit.cluster.rank.collectives.staging import leaves
+from parakit.cluster.rank.collectives.transfers import DeviceTransfer, HostTransfer, Start, Transfer
 from parakit.cluster.rank.interrupts import atomic
+from parakit.errors import ParakitError
 from parakit.geometry.text import format_ranks
 from parakit.tensors.compat import c10d
+
+# Gloo's handles of the others ignore a time limit, or close the connection at it.
+_HEED_A_TIME_LIMIT = {"allreduce", "broadcast", "allgather", "all_gather_single", "all_to_all_single"}
 
 
 def install(operations: Operations, device: torch.device, world_size: int) -> None:
@@ -33,10 +39,12 @@ def install(operations: Operations, device: torch.device, world_size: int) -> No
             c10d.set_group_count(int(request.name) + 1)
 
     c10d.intercept_groups(announce, lambda request: GuardedGroup(operations, request, device, world_size))
+    c10d.reroute_native_collectives()
+    operations.meetings.open(operations.rank, one_host=int(os.environ["LOCAL_WORLD_SIZE"]) == world_size)
 
 
 class GuardedGroup(c10d.PythonGroup):
-    """Describes each call for the referee, and has it carried out once all members agree."""
+    """Describes each call, and has it carried out once all members agree."""
 
     def __init__(
         self, operations: Operations, request: c10d.GroupRequest, device: torch.device, world_size: int
@@ -45,6 +53,7 @@ class GuardedGroup(c10d.PythonGroup):
         devices = ["cpu"] if device.type == "cpu" else ["cuda", "cpu"]
         super().__init__(members.index(operations.rank), len(members), request.backend, devices)
         self._operations, self._request = operations, request
+        self._device, self._has_nccl = device, "nccl" in request.backend
         self._is_world = members == tuple(range(world_size))
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
@@ -120,16 +129,22 @@ class GuardedGroup(c10d.PythonGroup):
         self, output: Tensor, tensor: Tensor, output_splits: list[int], input_splits: list[int], *opts: Any
     ) -> Any:
         detail = _dtype(tensor) if tensor.dtype == output.dtype else f"{_dtype(tensor)} as {_dtype(output)}"
+        detail = _kind(tensor) + detail
         sizes = self._split(tensor, input_splits), self._split(output, output_splits)
         signature = Signature("all_to_all", detail, _bytes([tensor]), *sizes)
         arguments = (output, tensor, output_splits, input_splits, *opts)
         return self._collective("all_to_all_single", signature, [output], *arguments)
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Any:  # type: ignore[override]
-        # All members have arrived when the referee says so, but earlier operations may still be in flight.
-        if self._request.backend == "nccl":
-            torch.cuda.synchronize()
-        return self._submit(Signature("barrier"), _after_earlier_ones, [], _is_blocking(opts))
+        # All members have arrived when they have met, but earlier operations may still be in flight.
+        if self._has_nccl:
+            self._operations.await_launches()
+            torch.get_device_module(self._device).synchronize()
+        transfer = HostTransfer(_after_earlier_ones, (), [], is_quick=True)
+        return self._submit(Signature("barrier"), transfer, [], _is_blocking(opts))
+
+    def shutdown(self) -> None:
+        self._operations.disconnect(self._request.name)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         self.barrier().wait(timeout)
@@ -146,20 +161,19 @@ class GuardedGroup(c10d.PythonGroup):
     @torch.compiler.disable
     def _collective(self, method: str, signature: Signature, written: Any, *arguments: Any) -> Any:
         results, opts = list(leaves(written)), arguments[-1]
-        if "nccl" in self._request.backend and any(tensor.is_cuda for tensor in leaves(arguments)):
-            # NCCL orders its work by the caller's stream, so it is launched from here, after the meeting.
-            self._submit(signature, None, [], True).wait()
-            if hasattr(opts, "asyncOp"):
-                opts.asyncOp = True  # Otherwise there is no handle, which C++ callers need.
-            return c10d.method_of(self._nccl, method)(*arguments)
-        staging = Staging(arguments, results)
+        blocking = _is_blocking(opts)
+        if hasattr(opts, "asyncOp"):
+            opts.asyncOp = True  # Otherwise NCCL gives no handle, and orders the call by the wrong stream.
 
-        def transfer(group: dist.ProcessGroup) -> None:
-            if work := c10d.method_of(group, method)(*staging.arguments):
-                work.wait()
-            staging.copy_back()
+        def start(group: dist.ProcessGroup, *staged: Any) -> Any:
+            return c10d.method_of(group, method)(*staged)
 
-        return self._submit(signature, transfer, results, _is_blocking(opts))
+        transfer: Transfer
+        if self._goes_by_nccl(arguments):
+            transfer = self._on_device(start, arguments, results, is_quick=True)
+        else:
+            transfer = HostTransfer(start, arguments, results, method in _HEED_A_TIME_LIMIT)
+        return self._submit(signature, transfer, results, blocking)
 
     @torch.compiler.disable
     def _point_to_point(self, operation: str, tensors: list[Tensor], peer: int | None, tag: int) -> Any:
@@ -169,22 +183,37 @@ class GuardedGroup(c10d.PythonGroup):
                 f"Rank {self.rank()} of a group of {len(members)} cannot {operation} with {peer}."
             )
         signature = _same(operation, tensors)._replace(peer=None if peer is None else members[peer], tag=tag)
-        staging = Staging((tensors,), tensors if operation == "recv" else [])
+        written = tensors if operation == "recv" else []
+        by_nccl = self._goes_by_nccl(tensors) and not tag  # NCCL has no tags.
+        if by_nccl and peer is None and self._device.type == "cuda":
+            raise ParakitError("NCCL cannot receive from any rank. Give `src`, or send a CPU tensor.")
 
-        def transfer(pair: dist.ProcessGroup) -> None:
-            getattr(pair, operation)(*staging.arguments, 1 - pair.rank(), 0).wait()
-            staging.copy_back()
+        def start(pair: dist.ProcessGroup, staged: list[Tensor]) -> Any:
+            return getattr(pair, operation)(staged, 1 - pair.rank(), tag)
 
+        transfer: Transfer
+        if by_nccl:
+            transfer = self._on_device(start, (tensors,), written, is_quick=self._device.type == "cuda")
+        else:
+            transfer = HostTransfer(start, (tensors,), written, is_quick=False)
         return self._submit(signature, transfer, list(tensors), False)
 
-    def _submit(self, signature: Signature, transfer: Any, results: list[Tensor], blocking: bool) -> Any:
-        group = (self._request.name, self._request.members, self._axis())
-        return self._operations.submit(signature, group, transfer, results, blocking=blocking)
+    def _goes_by_nccl(self, arguments: Any) -> bool:
+        """NCCL refuses sparse tensors, which therefore pass through host memory."""
+        return self._has_nccl and all(
+            tensor.device.type == self._device.type and not tensor.is_sparse for tensor in leaves(arguments)
+        )
 
-    @functools.cached_property
-    def _nccl(self) -> dist.ProcessGroup:
-        store = dist.PrefixStore(f"nccl/{self._request.name}/{self._request.members}", self._operations.store)
-        return c10d.stock_group("nccl", store, self.rank(), self.size())
+    def _on_device(self, start: Start, arguments: Any, written: list[Tensor], *, is_quick: bool) -> Transfer:
+        backend = "nccl" if self._device.type == "cuda" else STAND_IN
+        device = next(leaves(arguments)).device
+        return DeviceTransfer(start, arguments, written, is_quick, backend, device)
+
+    def _submit(self, signature: Signature, transfer: Transfer, results: list[Tensor], blocking: bool) -> Any:
+        group = (self._request.name, self._request.members, self._axis())
+        return self._note_started(
+            self._operations.submit(signature, group, transfer, results, blocking=blocking)
+        )
 
     def _axis(self) -> str:
         if self.getGroupDesc().startswith("mesh_"):
@@ -229,8 +258,11 @@ def _shapes(tensors: Sequence[Tensor]) -> str:
 
 
 def _shape(tensor: Tensor) -> str:
-    kind = ("sparse " if tensor.is_sparse else "") + ("" if tensor.is_cpu else f"{tensor.device.type} ")
-    return f"{kind}{_dtype(tensor)}{list(tensor.shape)}"
+    return f"{_kind(tensor)}{_dtype(tensor)}{list(tensor.shape)}"
+
+
+def _kind(tensor: Tensor) -> str:
+    return ("sparse " if tensor.is_sparse else "") + ("" if tensor.is_cpu else f"{tensor.device.type} ")
 
 
 def _dtype(tensor: Tensor) -> str:

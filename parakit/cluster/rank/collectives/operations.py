@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from parakit.cluster.protocol.collectives import Block, Broken, Call, Cancel, Go, Join, Lost, Renew, Signature
+from parakit.cluster.protocol.collectives import Call, Lost, Renew, Route, Signature, Spoiled
 from parakit.cluster.protocol.record import CollectiveEvent
-from parakit.cluster.rank.collectives.carrier import Carrier
+from parakit.cluster.rank.collectives.carrier import Carrier, Connection
+from parakit.cluster.rank.collectives.meetings import Meetings
+from parakit.cluster.rank.collectives.transfers import DeviceTransfer, Transfer
 from parakit.cluster.rank.frames import main_threads_line, users_line
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
+from parakit.cluster.rank.solitude import refuse_if_alone
 from parakit.cluster.rank.threads import Origins, in_background, start_thread
 from parakit.errors import ParakitError
 from parakit.tensors.compat import steps
 from parakit.tensors.compat.autograd import in_backward
 from parakit.tensors.compat.c10d import PythonWork, wait_first
+from parakit.tensors.recovery import is_saving
 
-# Moves the data, given the gloo group of the ranks that take part.
-Transfer = Callable[[dist.ProcessGroup], None]
 _MOST_EVENTS = 10_000
 _CANCELLED = "This collective never ran: its cell failed first."
 
@@ -41,18 +43,36 @@ class Operation(PythonWork):
         self.call, self.partners = call, call.members
         self.called_at, self.released_at = time.monotonic(), 0.0
         self.error: str | None = None
-        self.said_blocked = False
+        self.connection: Connection | None = None
+        self.reserved: Carrier | None = None  # on which its caller is to run it
+        self.caller: int | None = threading.get_ident()  # while that thread could run it
         self.transfer, self._owner, self._results = transfer, owner, results
+        self.on_device = transfer if isinstance(transfer, DeviceTransfer) else None
         self._inference = torch.is_inference_mode_enabled()
         self._done, self._latch = False, threading.Lock()
         self._latch.acquire()
         self._futures: list[torch.futures.Future[None]] = []
 
-    def run(self, group: dist.ProcessGroup) -> None:
+    def launch(self, group: Any) -> None:
         if transfer := self.transfer:
-            with torch.inference_mode() if self._inference else torch.no_grad():
-                transfer(group)
+            with self._grad_mode():
+                transfer.launch(group)
+
+    def land(self, *, at_once: bool = False) -> None:
+        if transfer := self.transfer:
+            with self._grad_mode():
+                transfer.land(at_once=at_once)
         self._owner.finish(self.call.id)
+
+    def lands_at_once(self) -> bool:
+        try:
+            self.land(at_once=True)
+        except Exception:  # If that was no time-out, `land` raises it again.
+            return False
+        return True
+
+    def _grad_mode(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode() if self._inference else torch.no_grad()
 
     def complete(self, error: str | None) -> None:
         self.error, self.transfer, self._done = error, None, True
@@ -75,6 +95,8 @@ class Operation(PythonWork):
             self._owner.block_on(self)
         if self.error:
             raise self._owner.exception_for(self.error)
+        if self.on_device:
+            self.on_device.join()
         return True
 
     def wait_quietly(self) -> None:
@@ -83,10 +105,11 @@ class Operation(PythonWork):
             self._owner.block_on(self)
 
     def get_future(self) -> torch.futures.Future[Any]:
-        start: torch.futures.Future[None] = torch.futures.Future()
+        gpus = [self.on_device.device] if self.on_device and self.on_device.device.type == "cuda" else []
+        start: torch.futures.Future[None] = torch.futures.Future(devices=list(gpus))
         # Only a callback that raises gives a future which C++ sees as failed. With `set_exception`, DDP
         # would take the exception for a tensor and crash.
-        future = start.then(lambda _: self.wait() and self._results)
+        future = start.then(self._deliver)
         with self._owner.lock:
             waiting = not self._done
             if waiting:
@@ -99,8 +122,14 @@ class Operation(PythonWork):
             wait_first(future, self.wait_quietly)
         return future
 
+    def _deliver(self, _: Any) -> list[Any]:
+        self.wait()
+        if self.on_device:
+            self.on_device.keep_for_this_stream()
+        return self._results
+
     def is_completed(self) -> bool:
-        return self._done
+        return self._done and (not self.on_device or self.on_device.is_done())
 
     def is_success(self) -> bool:
         return self._done and not self.error
@@ -116,7 +145,7 @@ class Operation(PythonWork):
 
 
 class Operations:
-    """Announces calls to the referee, hands the released ones to carriers, and keeps the record."""
+    """Takes calls to their meetings, hands the released ones to carriers, and keeps the record."""
 
     def __init__(self, link: Link, interrupts: Interrupts, store: dist.Store) -> None:
         self.rank, self.store = 0, store
@@ -125,12 +154,11 @@ class Operations:
         self._link, self._interrupts = link, interrupts
         self._serials, self._origins = itertools.count(), Origins()
         self._open: dict[int, Operation] = {}
-        self._carriers: dict[tuple[int, ...], Carrier] = {}
-        self._generations: Counter[tuple[int, ...]] = Counter()
+        self._connections: dict[Route, Connection] = {}  # by their first route
+        self._generations: Counter[Route] = Counter()
         self._events: deque[CollectiveEvent] = deque(maxlen=_MOST_EVENTS)
         self._event_count, self._began_at = 0, time.monotonic()
-        link.on(Go, self._on_go)
-        link.on(Cancel, self._on_cancel)
+        self.meetings = Meetings(link, self.lock, self._on_release, self._on_cancel)
         link.on(Renew, self._on_renew)
         link.on(Lost, self._on_lost)
 
@@ -145,6 +173,7 @@ class Operations:
         blocking: bool,
     ) -> Operation:
         """Announces a call on a group (its name, members and axis). With no transfer it is just a meeting."""
+        refuse_if_alone()
         if self._link.is_forked:
             raise ParakitError(
                 "A process forked from a rank, such as a DataLoader worker, cannot communicate."
@@ -154,24 +183,46 @@ class Operations:
         found = users_line(sys._getframe()) if on_main or background else main_threads_line()
         line = found or ("a background thread" if background else "a library call", "")
         cell = self._origins.current() if background else 0
-        call = Call(self.rank, next(self._serials), signature, *group, *line, background, cell)
+        call = Call(self.rank, next(self._serials), signature, *group, *line, background, cell, is_saving())
         operation = self._open[call.id] = Operation(self, call, transfer, results)
-        operation.said_blocked = blocking and not background
+        if not (transfer and transfer.is_quick and (blocking or operation.on_device)):
+            operation.caller = None
         self.communicated |= not background
-        self._link.send(Join(call, operation.said_blocked))
+        self.meetings.enter(call, blocking=blocking)
+        operation.caller = None
+        if operation.reserved:
+            operation.reserved.run(operation)
         return operation
 
     def block_on(self, operation: Operation) -> None:
-        """Waits without a time limit. The referee knows of it, which is how it sees a deadlock."""
-        known = operation.said_blocked or operation.released_at or operation.call.background
-        tell = not (known or in_background())
+        """Waits without a time limit. The referee hears of it, which is how it sees a deadlock."""
+        holds_cell = not (operation.released_at or operation.call.background or in_background())
         try:
-            if tell:
-                self._link.send(Block(operation.call.id))
+            if holds_cell:
+                self._note_block(operation.call.id)
             operation.join()
         except BaseException:
-            self._link.send(Block(None))
+            if holds_cell:
+                self._note_block(None)
             raise
+
+    @atomic
+    def _note_block(self, call_id: int | None) -> None:
+        self.meetings.block(call_id)
+
+    def await_launches(self) -> None:
+        """Waits until the cell's calls on the GPU are in its queue, where torch puts them at once."""
+        for operation in list(self._open.values()):
+            if operation.on_device and not operation.call.background:
+                operation.wait_quietly()
+
+    @atomic
+    def disconnect(self, group: str) -> None:
+        """Lets go of a destroyed group's connections. What they have been given still runs."""
+        with self.lock:
+            for route in [route for route in self._connections if route.group == group]:
+                del self._connections[route]
+                self._generations[route] += 1
 
     def exception_for(self, error: str) -> BaseException:
         if error == _CANCELLED and self._interrupts.stopped:
@@ -181,6 +232,7 @@ class Operations:
     def begin(self, cell: int) -> None:
         """Starts a new record."""
         self._origins.begin(cell)
+        self.meetings.begin_cell()
         with self.lock:
             self._events.clear()
             self._event_count, self._began_at = 0, time.monotonic()
@@ -190,6 +242,14 @@ class Operations:
         for operation in list(self._open.values()):
             if operation.released_at and not operation.call.background:
                 operation.join()
+        self.meetings.report()
+        if torch.cuda.is_initialized():
+            try:
+                torch.cuda.current_stream().query()
+            except (
+                RuntimeError
+            ) as error:  # Such as a failed assertion in a kernel, which no process survives.
+                self._link.send(Spoiled(f"the GPU has failed: {str(error).splitlines()[0]}."))
 
     def record(self) -> tuple[tuple[CollectiveEvent, ...], int]:
         """The events since `begin`, and how many more were dropped."""
@@ -215,44 +275,49 @@ class Operations:
         what = (call.signature.operation, call.axis, call.signature.nbytes)
         return CollectiveEvent(self.rank, *what, *times, call.line, completed)
 
-    def _on_go(self, go: Go) -> None:
-        call_id, partners = go
+    def _on_release(self, call_id: int, partners: tuple[int, ...]) -> None:
         operation = self._open[call_id]
         operation.partners, operation.released_at = partners, time.monotonic()
         if operation.transfer is None:
             self.finish(call_id)
             return
-        if partners not in self._carriers:
-            generation = self._generations[partners]
-            store = dist.PrefixStore(f"carrier/{partners}/{generation}", self.store)
-            report = functools.partial(self._report_broken, partners, generation)
-            self._carriers[partners] = Carrier(store, self.rank, partners, report)
-        self._carriers[partners].carry(operation)
+        call = operation.call
+        route = Route(operation.transfer.backend, call.group, partners)
+        if route not in self._connections:
+            current = route._replace(generation=self._generations[route])
+            self._connections[route] = Connection(current, self.rank, self.store, self._link.send)
+        operation.connection = self._connections[route]
+        carrier = operation.connection.carrier((call.group, partners, call.lane[2]))
+        if operation.caller == threading.get_ident() and carrier.reserve():
+            operation.reserved = carrier
+        else:
+            carrier.carry(operation)
 
-    def _report_broken(self, members: tuple[int, ...], generation: int, reason: str) -> None:
-        self._link.send(Broken(members, generation, reason))
-
-    def _on_cancel(self, cancel: Cancel) -> None:
-        call_id, reason = cancel
+    def _on_cancel(self, call_id: int, reason: str | None) -> None:
         self._interrupts.stopped |= reason is None
         self.finish(call_id, reason or _CANCELLED)
 
     def _on_renew(self, renew: Renew) -> None:
-        members, failed_on, reason = renew
-        self._generations[members] += 1
-        self._drop(
-            members, f"gloo failed on rank {failed_on}, and may have written part of the result. {reason}"
-        )
+        (route, launched, reason), rank = renew
+        failure = f"{route.backend} failed on rank {rank}, and may have written part of the result. {reason}"
+        with self.lock:
+            connection = self._connections.get(route._replace(generation=0))
+            if connection and route.backend != "gloo" and connection.launched > launched:
+                # Its caller was told of success when it was launched.
+                self._link.send(Spoiled(f"a call on the GPU can never end: {failure}"))
+            self._drop(lambda each: each == route, failure)
 
     def _on_lost(self, lost: Lost) -> None:
-        rank, reason = lost
         self._interrupts.stopped = True
-        for members in [members for members in self._carriers if rank in members]:
-            self._drop(members, reason)
+        self._drop(lambda route: lost.rank is None or lost.rank in route.partners, lost.reason)
 
-    def _drop(self, members: tuple[int, ...], reason: str) -> None:
-        if carrier := self._carriers.pop(members, None):
-            carrier.retire()
-        for operation in list(self._open.values()):
-            if operation.released_at and operation.partners == members:
-                self.finish(operation.call.id, reason)
+    def _drop(self, is_lost: Callable[[Route], bool], reason: str) -> None:
+        with self.lock:
+            for first, connection in list(self._connections.items()):
+                if is_lost(connection.route):
+                    del self._connections[first]
+                    self._generations[first] += 1
+                    connection.retire()
+            for operation in list(self._open.values()):
+                if operation.connection and is_lost(operation.connection.route):
+                    self.finish(operation.call.id, reason)

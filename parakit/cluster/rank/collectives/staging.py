@@ -1,4 +1,4 @@
-"""Host copies of the tensors that gloo cannot take as they are."""
+"""Copies of the tensors that a backend cannot take as they are."""
 
 from __future__ import annotations
 
@@ -19,30 +19,36 @@ def leaves(nested: Any) -> Iterator[Tensor]:
 
 
 class Staging:
-    """The arguments of a collective, with every tensor dense and in host memory.
+    """The arguments of a collective, with every tensor dense and, unless `on_device`, in host memory.
 
     So each collective that gloo has for the CPU also works for ranks that share a GPU. And ranks whose
     tensors have different strides still pair the right elements.
     """
 
-    def __init__(self, arguments: tuple[Any, ...], written: list[Tensor]) -> None:
+    def __init__(self, arguments: tuple[Any, ...], written: list[Tensor], *, on_device: bool = False) -> None:
         self._copies: dict[int, Tensor] = {}
-        self._written = written
+        self._written, self._on_device = written, on_device
         self.arguments = [self._stage(argument) for argument in arguments]
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
     def copy_back(self) -> None:
-        for tensor in self._written:
+        for tensor in self._written if self._copies else ():
             if id(tensor) in self._copies:
                 tensor.copy_(self._copies[id(tensor)])
-                if tensor.is_cuda:
+                if tensor.is_cuda and not self._on_device:
                     torch.cuda.current_stream(tensor.device).synchronize()
 
     def _stage(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._stage(each) for each in value]
-        if not isinstance(value, Tensor) or (value.is_cpu and (value.is_sparse or value.is_contiguous())):
+        if not isinstance(value, Tensor):
+            return value
+        if (value.is_cpu or self._on_device) and (value.is_sparse or value.is_contiguous()):
             return value
         if id(value) not in self._copies:
-            host = value.detach().cpu()
-            self._copies[id(value)] = host if host.is_sparse else host.contiguous()
+            copy = value.detach() if self._on_device else value.detach().cpu()
+            self._copies[id(value)] = copy if copy.is_sparse else copy.contiguous()
         return self._copies[id(value)]

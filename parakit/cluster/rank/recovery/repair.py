@@ -9,9 +9,9 @@ import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from parakit.errors import ParakitError
+from parakit.cluster.protocol.collectives import Unrepaired
 from parakit.tensors import recovery
-from parakit.tensors.compat import steps
+from parakit.tensors.compat import resets
 
 
 def reshard_models() -> None:
@@ -19,24 +19,34 @@ def reshard_models() -> None:
 
     An optimizer that was made from those would never train them.
     """
-    steps.reshard_fsdp(_living(FSDPModule)[FSDPModule])
+    resets.reshard_fsdp(_living(FSDPModule)[FSDPModule])
 
 
-def reset_models(*, clear_gradients: bool) -> None:
+def reset_models(*, clear_gradients: bool) -> Unrepaired | None:
     """Resets every model of this process, whichever variable holds it. Nothing here communicates."""
     gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # Other streams may still use memory that is about to be freed.
     living = _living(FullyShardedDataParallel, FSDPModule, DistributedDataParallel, torch.Tensor)
     if living[FullyShardedDataParallel]:
-        raise ParakitError("FullyShardedDataParallel (FSDP1) cannot be reset; fully_shard (FSDP2) can.")
-    steps.reset_fsdp(living[FSDPModule], keep_gradients=not clear_gradients)
+        return Unrepaired("FullyShardedDataParallel (FSDP1) cannot be reset; fully_shard (FSDP2) can.", False)
+    resets.reset_fsdp(living[FSDPModule], keep_gradients=not clear_gradients)
     if clear_gradients:
         # FSDP2 has two of each parameter, and a gradient left on either would be added to the next.
         for tensor in living[torch.Tensor]:
             if tensor.requires_grad and tensor.is_leaf:
                 tensor.grad = None
-    for ddp in living[DistributedDataParallel]:
-        steps.reset_ddp(ddp)
+    for ddp in filter(resets.can_reset_ddp, living[DistributedDataParallel]):
+        resets.reset_ddp(ddp)
     recovery.reset_after_fault()
+    if stuck := [ddp for ddp in living[DistributedDataParallel] if not resets.can_reset_ddp(ddp)]:
+        return Unrepaired(
+            "DDP with mixed_precision, delayed reductions, a built-in hook or an optimizer in backward "
+            "keeps state that cannot be reset.",
+            # Under mixed precision a broken step leaves the rounded copies in the parameters.
+            is_sound=not any(ddp.mixed_precision for ddp in stuck),
+        )
+    return None
 
 
 def _living(*kinds: type) -> dict[type, list[Any]]:

@@ -169,6 +169,7 @@ class Training:
         if threading.current_thread() is threading.main_thread():
             self._interrupts.check()
             if self._operations.communicated and not (self._link.is_forked or is_alone()):
+                self._operations.meetings.report()  # Those who wait for this rank may be free already.
                 self._link.send(Gate())
                 if not self._answers.get().may_step:
                     raise self._interrupts.stop()

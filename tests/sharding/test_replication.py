@@ -119,27 +119,6 @@ def test_ignored_modules_and_their_children_keep_their_own_gradients(run_ranks):
     run_ranks(2, check)
 
 
-def test_unused_parameters_stop_the_step_until_ddp_is_told_of_them(run_ranks):
-    def check():
-        model = layers()
-        model[0].spare = nn.Parameter(torch.ones(2, dtype=torch.float64))
-        pk.replicate(model)
-        optimizer = torch.optim.SGD(model.parameters())
-        backward(model)
-        with pytest.raises(pk.ShardingError, match=r"1 parameter got none: '0\.spare'"):
-            optimizer.step()
-        optimizer.zero_grad()
-        pk.replicate(model, find_unused_parameters=True)
-        for _ in range(2):
-            backward(model)
-            mean = gradients([0, 1])
-            assert_gradients(model, [*mean[:2], None, *mean[2:]])
-        with pytest.raises(pk.ShardingError, match="Call the module itself"):
-            backward(model[0])
-
-    run_ranks(2, check)
-
-
 def test_replicate_along_one_axis_of_a_mesh(run_ranks):
     def check():
         rank, mesh = dist.get_rank(), pk.Mesh(dp=2, tp=2).with_ranks([3, 0, 1, 2])

@@ -12,7 +12,6 @@ from parakit.geometry.mesh import Mesh
 from parakit.sharding.plan.applied import ATTRIBUTE, plan_of
 
 if TYPE_CHECKING:
-    from parakit.sharding.parallel.data.reduction import Reducer
     from parakit.sharding.plan.options import PlanOptions
 
 __all__ = ["Mark", "mark", "plan_of", "release", "synchronised_axes"]
@@ -20,11 +19,10 @@ __all__ = ["Mark", "mark", "plan_of", "release", "synchronised_axes"]
 
 @dataclass
 class Mark:
-    """A module's plan; by parameter, the axes that are taken care of and the hook that reduces over some."""
+    """A module's plan, and by parameter the axes that are taken care of."""
 
     plan: PlanOptions
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    hooks: dict[str, Reducer] = field(default_factory=dict)
 
     def __reduce__(self) -> NoReturn:
         # A copy would lose its gradient hooks, and would still call the original's layers.
@@ -47,8 +45,7 @@ def synchronised_axes(module: nn.Module, name: str) -> tuple[Mesh, tuple[str, ..
 
 
 def release(module: nn.Module, name: str) -> None:
-    """Stops reducing the gradient of a plain parameter, so that something else can."""
+    """Notes that the plan no longer reduces the gradient of a plain parameter."""
     found = vars(module).get(ATTRIBUTE)
-    if found and name in found.hooks:
-        found.hooks.pop(name).remove()
+    if found and name in found.axes:
         found.axes[name] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch import nn
 from parakit.geometry.spec import ModelSpecs
 from parakit.planning.dry_run import DryRun
 from parakit.sharding.plan.applied import plan_of
+from parakit.sharding.plan.batches import share_of
 from parakit.sharding.plan.estimate import estimate
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolution import resolve
@@ -54,6 +55,10 @@ class ShardingPlan(PlanOptions):
         It raises the ShardingError that `shard` would, if the plan does not fit the model.
         """
         return resolve(model, self).rules
+
+    def share(self, batch: Any, rank: int | None = None) -> Any:
+        """This rank's rows of a global batch, or another's. The shares differ by at most one row."""
+        return share_of(batch, self.mesh, self.batch_axes, rank)
 
     def specs(self, model: nn.Module) -> ModelSpecs:
         """What `shard` will do to each tensor of the state dict. The model may be on the meta device."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -26,10 +26,45 @@ def replicate_unit(module: nn.Module, **options: Any) -> None:
 
 def sharded_parameter(unit: Any, gathered: torch.Tensor) -> torch.Tensor:
     """The parameter of an FSDP unit of which this is the gathered copy."""
-    state = unit._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    members = (member for group in groups for member in group.fsdp_params)
+    members = (member for group in _groups(unit) for member in group.fsdp_params)
     return next(m.sharded_param for m in members if getattr(m, "_unsharded_param", None) is gathered)
+
+
+def _groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+
+
+def reducing_groups(unit: Any) -> list[torch.distributed.ProcessGroup]:
+    """The ranks over which a unit averages its gradients."""
+    meshes = [group.mesh_info.mesh for group in _groups(unit)]
+    return [(mesh._flatten() if mesh.ndim > 1 else mesh).get_group() for mesh in meshes]
+
+
+@contextmanager
+def no_sync(unit: Any) -> Iterator[None]:
+    """As `set_requires_gradient_sync(False)` on this unit alone, for a while."""
+    before = [(group, group.reduce_grads, group.all_reduce_grads) for group in _groups(unit)]
+    unit.set_requires_gradient_sync(False, recurse=False)
+    try:
+        yield
+    finally:
+        for group, reduces, all_reduces in before:
+            group.reduce_grads, group.all_reduce_grads = reduces, all_reduces
+
+
+def is_accumulating(unit: Any) -> bool:
+    """Whether a unit holds gradients that it has not reduced, or would after a backward pass."""
+    return any(
+        not (group.reduce_grads and group.all_reduce_grads)
+        or group._partial_reduce_output is not None
+        or any(
+            member.unsharded_accumulated_grad is not None
+            or getattr(getattr(member, "_unsharded_param", None), "grad", None) is not None
+            for member in group.fsdp_params
+        )
+        for group in _groups(unit)
+    )
 
 
 def hook_as_output(unit: Any, tensor: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from parakit.errors import ShardingError
 from parakit.sharding.plan.resolved import Resolved
 from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.autograd import is_view
@@ -33,13 +34,13 @@ def apply_fsdp(resolved: Resolved) -> None:
     members = resolved.parameters_by_unit()
     # Parents first, with the parameters looked up afresh: in the other order, ties are silently lost.
     for unit in resolved.units:
-        unit.register_forward_hook(_without_views)
-        unit.register_forward_hook(_hook_hidden_outputs)
+        unit.register_forward_hook(_prepare_output)
         others = set(unit.parameters()) - {placed.current() for placed in members[unit]}
         (fully_shard if plan.fully_shard else replicate_unit)(unit, ignored_params=others, **options)
     # FSDP keeps the root gathered from its forward to its backward. If no backward comes, those copies
     # would show in parameters(), and would hide later updates from the next forward.
     model.register_forward_pre_hook(_reshard, prepend=True)
+    model.register_forward_pre_hook(partial(_allocate_for_training, list(resolved.units)), prepend=True)
     model.register_forward_hook(_reshard_unless_training)
     of_root = {placed.current() for placed in members[model]}
     for module in model.modules():
@@ -53,7 +54,42 @@ def _reshard(model: Any, *_: object) -> None:
 
 
 @torch.compiler.disable
-def _without_views(_: nn.Module, __: object, output: Any) -> Any:
+def _allocate_for_training(unused: list[Any], *_: object) -> None:
+    """FSDP keeps the tensors of its first gather, and those made under inference_mode could never train."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            for unit in unused:
+                unit.unshard()
+                unit.reshard()
+    unused.clear()
+
+
+@torch.compiler.disable
+def _prepare_output(unit: nn.Module, _: object, output: Any) -> Any:
+    """Runs before FSDP's own hook. That reduces nothing unless a gradient passes a tensor that it has found
+    among the outputs. It does not look into objects, such as a distribution, nor at a loss in an attribute.
+    """
+    if not torch.is_grad_enabled():
+        return output
+    output = _without_views(output)
+    kept = [(value, True) for value in vars(unit).values() if isinstance(value, Tensor)]
+    for tensor, is_hidden in (*kept, *_tensors_within(output)):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(_refuse_second_derivatives)
+            if is_hidden:
+                hook_as_output(unit, tensor)
+    return output
+
+
+def _refuse_second_derivatives(_: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise ShardingError(
+            "create_graph=True cannot pass through FSDP, which frees the gathered parameters that the second "
+            "backward pass would need. Use replicate= in place of fully_shard=, without param_dtype."
+        )
+
+
+def _without_views(output: Any) -> Any:
     """FSDP hooks a unit's output, and a view silently loses that hook when it is changed in place."""
     copies: dict[Tensor, Tensor] = {}
 
@@ -66,25 +102,14 @@ def _without_views(_: nn.Module, __: object, output: Any) -> Any:
     return copied if copies else output
 
 
-@torch.compiler.disable
-def _hook_hidden_outputs(unit: nn.Module, _: object, output: Any) -> None:
-    """FSDP reduces nothing unless a gradient passes a tensor that it has found among a unit's outputs. It
-    does not look into objects, such as a distribution, nor at a loss that is left in an attribute.
-    """
-    if torch.is_grad_enabled():
-        kept = [value for value in vars(unit).values() if isinstance(value, Tensor)]
-        for tensor in (*kept, *_hidden_tensors(output)):
-            if tensor.grad_fn is not None:
-                hook_as_output(unit, tensor)
-
-
-def _hidden_tensors(output: Any) -> Iterator[Tensor]:
+def _tensors_within(output: Any) -> Iterator[tuple[Tensor, bool]]:
+    """Each with whether it is hidden from FSDP."""
     level, seen = [(output, False)], set()
     for _ in range(_DEPTH):
         level, above = [], level
         for entry, is_hidden in above:
             if isinstance(entry, Tensor):
-                yield from [entry] if is_hidden else []
+                yield entry, is_hidden
             elif id(entry) not in seen:
                 seen.add(id(entry))
                 is_hidden |= type(entry) not in (dict, list, tuple)
@@ -109,6 +134,7 @@ def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
             trained.grad = None if set_to_none else trained.grad.zero_()
 
 
+@torch.compiler.disable
 def _reshard_unless_training(model: nn.Module, *_: object) -> None:
     if not torch.is_grad_enabled():
         _reshard(model)

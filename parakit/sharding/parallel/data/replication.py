@@ -15,14 +15,14 @@ from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Axes, Mesh
 from parakit.sharding.parallel import marks
-from parakit.sharding.parallel.data.hooks import Replica, replica_of
+from parakit.sharding.parallel.data.reducer import Reducer
+from parakit.sharding.parallel.data.replica import Place, Replica, replica_of
 from parakit.sharding.parallel.data.unsynchronised import watch
 from parakit.sharding.plan.styles import Style, Tablewise
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import check_fits, current_world_size, gather_values, group_of
 
 Model = TypeVar("Model", bound=nn.Module)
-Place = tuple[nn.Module, str]  # A module, and the name of one of its own parameters.
 
 _UNSUPPORTED_OPTIONS = {"self", "module", "device_mesh", "mixed_precision"}
 
@@ -40,7 +40,7 @@ def replicate(
 
     The ranks are those of the world, or of `mesh`, or of its `axes`; all start from the lowest one's values.
     Ignored modules and sharded parameters are left alone. `grad_reduce` is that of the module's
-    ShardingPlan if it has one, else "mean". Other options go to DistributedDataParallel, whose `no_sync`
+    ShardingPlan if it has one, else "mean". Other options are DistributedDataParallel's, whose `no_sync`
     and `register_comm_hook` become methods of the module. A second call replaces the first.
 
     >>> def gradient():
@@ -70,7 +70,11 @@ def replicate(
     unplanned = [
         m for top in ignored if not any(map(is_distributed, top.parameters())) for m in top.modules()
     ]
-    for owner, name in [*places, *((m, n) for m in unplanned for n, _ in m.named_parameters(recurse=False))]:
+    taken = {*places, *((m, name) for m in unplanned for name, _ in m.named_parameters(recurse=False))}
+    for reducer in Reducer.within(module):
+        if not any(replica.owns(reducer) for replica in Replica.all()):
+            reducer.release(taken)
+    for owner, name in taken:
         marks.release(owner, name)
     Replica(module, owners, places, ignored, ranks, group, reduction, ddp_options)
     watch(module)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from parakit.geometry.mesh import Axes, Mesh
 from parakit.geometry.text import format_count
 from parakit.sharding.parallel import marks
-from parakit.sharding.parallel.data.hooks import Replica
+from parakit.sharding.parallel.data.replica import Replica
 from parakit.tensors.compat.ddp import outermost_running_module
+from parakit.tensors.compat.patches import before_steps
 from parakit.tensors.describe import is_distributed, layout_of
 
 _WATCHED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -34,10 +33,17 @@ def watch(module: nn.Module) -> None:
     Not sooner, because the other parts of the model may be about to get their own call.
     """
     _WATCHED.add(module)
-    _watch_optimizers()
-    for inner in module.modules():
-        if inner not in _HANDLES and next(inner.parameters(recurse=False), None) is not None:
-            _HANDLES[inner] = inner.register_forward_pre_hook(on_call)
+    before_steps(_on_step)
+    _watch_calls(module)
+
+
+def _watch_calls(module: nn.Module) -> None:
+    """Hooks only the outermost modules that can be called: a hook in a compiled block breaks its graph."""
+    if type(module).forward is nn.Module.forward:
+        for child in module.children():
+            _watch_calls(child)
+    elif module not in _HANDLES:
+        _HANDLES[module] = module.register_forward_pre_hook(on_call)
 
 
 @torch.compiler.disable
@@ -55,17 +61,11 @@ def on_call(module: nn.Module, *_: Any) -> None:
         _check({param: repr(name) for name, param in model.named_parameters()})
 
 
-@cache
-def _watch_optimizers() -> None:
-    def on_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if optimizer not in _CHECKED:
-            _CHECKED.add(optimizer)
-            params = [param for group in optimizer.param_groups for param in group["params"]]
-            _check(
-                {param: f"one of shape {tuple(param.shape)}" for param in params if param.grad is not None}
-            )
-
-    register_optimizer_step_pre_hook(on_step)
+def _on_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if optimizer not in _CHECKED:
+        _CHECKED.add(optimizer)
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        _check({param: f"one of shape {tuple(param.shape)}" for param in params if param.grad is not None})
 
 
 def _check(labels: dict[Any, str]) -> None:

@@ -1,14 +1,15 @@
-"""Checks that ranks which reduce gradients together have used the same parameters."""
+"""Checks that the ranks of an FSDP model have used the same parameters."""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
+import torch.distributed as dist
 
 from parakit.errors import ShardingError
-from parakit.sharding.parallel.collectives import Axis
 from parakit.tensors import recovery
 from parakit.tensors.compat.autograd import after_backward, in_backward
-from parakit.tensors.groups import default_device, gather_values
+from parakit.tensors.groups import gather_values, host_group
 
 
 class Usage:
@@ -16,8 +17,8 @@ class Usage:
     experts, the gradients of one are added to those of the other, with no error. This raises one.
     """
 
-    def __init__(self, axis: Axis, names: list[str]) -> None:
-        self._axis, self._names = axis, names
+    def __init__(self, group: dist.ProcessGroup, names: list[str]) -> None:
+        self._group, self._names = host_group(group), names
         self.reset_after_fault()
         recovery.register(self)
 
@@ -26,19 +27,20 @@ class Usage:
         self._in_any_order: set[int] = set()
         self._is_queued = False
 
+    @torch.compiler.disable
     def start(self, *_: object) -> None:
         """A forward pre-hook. If the last backward pass failed, its check never ran."""
         if self._is_queued and not in_backward():
             self.reset_after_fault()
 
-    def note_call(self, index: int, *_: object) -> None:
-        """A forward pre-hook for a unit."""
+    def note_call(self, index: int) -> None:
+        """To be called when a unit runs."""
         if torch.is_grad_enabled():
             self._in_order.append(index)
 
-    def note_gradient(self, index: int, has_own_collective: bool) -> None:
+    def note_gradient(self, index: int) -> None:
         """To be called during a backward pass."""
-        (self._in_order.append if has_own_collective else self._in_any_order.add)(index)
+        self._in_any_order.add(index)
         if not self._is_queued:
             self._is_queued = True
             after_backward(self._compare)
@@ -46,9 +48,11 @@ class Usage:
     def _compare(self) -> None:
         used = (*self._in_order, -1, *sorted(self._in_any_order))
         self.reset_after_fault()
-        if len(set(self._axis.stacked(torch.tensor(hash(used), device=default_device())).tolist())) == 1:
+        extremes = np.array([1, -1]) * (hash(used) >> 1)
+        dist.all_reduce(torch.from_numpy(extremes), dist.ReduceOp.MAX, group=self._group)
+        if extremes[0] == -extremes[1]:
             return
-        everyone = [set(theirs) for theirs in gather_values(used, self._axis.group)]
+        everyone = [set(theirs) for theirs in gather_values(used, self._group)]
         odd = [
             repr(self._names[index]) for index in sorted(set.union(*everyone) - set.intersection(*everyone))
         ]

@@ -24,13 +24,13 @@ from .integrations.dcp import DCPReader as DCPReader
 from .integrations.dcp import DCPWriter as DCPWriter
 from .integrations.lightning import lightning_checkpoint_io as lightning_checkpoint_io
 from .integrations.transformers.converting import convert as convert
+from .integrations.transformers.load_plans import plan_load as plan_load
 from .integrations.transformers.loading import load as load
 from .integrations.transformers.planning import auto_plan as auto_plan
 from .integrations.transformers.pretrained import from_pretrained as from_pretrained
 from .integrations.transformers.pretrained import save_pretrained as save_pretrained
 from .planning.dry_run import DryRun as DryRun
 from .planning.load_plan import LoadPlan as LoadPlan
-from .planning.load_plan import plan_load as plan_load
 from .planning.save_plan import SavePlan as SavePlan
 from .planning.save_plan import plan_save as plan_save
 from .sharding.apply.shard import shard as shard

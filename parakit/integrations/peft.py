@@ -24,6 +24,7 @@ from parakit.geometry.spec import TensorSpec
 from parakit.tensors.compat.module_copies import bare_copy
 
 _PREFIX = "base_model.model."
+_OWN_CONFIG = "Pass the config that the adapter was trained with."
 _LORA = re.compile(
     r"(?P<layer>.+)\.(?P<part>lora_(?:embedding_)?[AB]|lora_magnitude_vector)"
     r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?P<leaf>\.weight|\.bias)?"
@@ -113,6 +114,13 @@ def config_file(config: Any, base: nn.Module | None = None) -> dict[str, bytes]:
         return {ADAPTER_CONFIG: Path(folder, ADAPTER_CONFIG).read_bytes()}
 
 
+def without_adapter(name: str) -> str | None:
+    """A tensor's name as it was before peft wrapped its layer, or None for one of the adapter's own."""
+    if _LORA.fullmatch(name) or ".modules_to_save." in name:
+        return None
+    return name.replace(".base_layer.", ".").replace(".original_module.", ".")
+
+
 def has_lora(names: Collection[str]) -> bool:
     return any(map(_LORA.fullmatch, names))
 
@@ -129,6 +137,8 @@ def lora_names(saved: Mapping[str, TensorSpec], config: Mapping[str, Any]) -> di
             f"The config is of a LoRA adapter, but the tensors are of {len(adapters)} such adapters. "
             "Choose one with only or exclude."
         )
+    if bool(config.get("use_dora")) != any("magnitude" in found["part"] for found in parts.values()):
+        raise CheckpointError(f"The tensors do not fit the config's use_dora. {_OWN_CONFIG}")
     names, ranks = {}, {config.get("r"), *(config.get("rank_pattern") or {}).values()}
     for name, found in parts.items():
         if (
@@ -138,7 +148,7 @@ def lora_names(saved: Mapping[str, TensorSpec], config: Mapping[str, Any]) -> di
         ):
             raise CheckpointError(
                 f"{name!r} has rank {saved[name].shape[0]}, but the config has r={config.get('r')}. "
-                "Pass the config that it was trained with."
+                + _OWN_CONFIG
             )
         leaf = "" if found["part"] == "lora_magnitude_vector" else found["leaf"] or ""
         names[f"{found['layer']}.{found['part']}{leaf}"] = name
@@ -148,7 +158,7 @@ def lora_names(saved: Mapping[str, TensorSpec], config: Mapping[str, Any]) -> di
         if not any(f".{layer}".endswith(f".{target}") for target in targets):
             raise CheckpointError(
                 f"{layer!r} has an adapter, but is none of the config's target_modules, so peft would leave "
-                "it out. Pass the config that it was trained with."
+                f"it out. {_OWN_CONFIG}"
             )
     copies, whole = f".modules_to_save.{adapters.pop()}.", config.get("modules_to_save") or ()
     for name in saved.keys() - parts.keys():

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers as tf
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 import parakit as pk
@@ -222,3 +223,30 @@ def test_save_pretrained_replaces_weights_only_on_request(tmp_path):
 def test_save_pretrained_refuses_what_is_no_model(tmp_path, model, problem):
     with pytest.raises(pk.CheckpointError, match=problem):
         pk.save_pretrained(tmp_path, model())
+
+
+def test_the_plan_of_a_load_reads_each_expert_on_one_rank(saved):
+    model, folder = saved("mixtral")
+    specs = pk.ShardingPlan(pk.Mesh(dp=4), fully_shard="dp").specs(model)
+    plan = pk.plan_load(pk.open_checkpoint(folder), {"model": specs})
+    assert not plan.problems
+    assert plan.bytes_read_per_rank().sum() == pk.open_checkpoint(folder).nbytes
+    name = "model.model.layers.0.mlp.experts.gate_up_proj"
+    reads = [read for read in plan.reads(1) if read.name == name]
+    assert [read.source.offsets for read in reads] == [(e, row, 0) for row in (0, 24) for e in (3, 4, 5)]
+    assert "dp=4" in repr(pk.explore(plan, tensor=name, rank=1))
+
+
+def test_a_model_that_is_not_the_folders_has_problems_in_its_plan(saved):
+    specs = pk.ShardingPlan(pk.Mesh(dp=4), fully_shard="dp").specs(make("llama"))
+    assert pk.plan_load(pk.open_checkpoint(saved("mixtral")[1]), specs).problems
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model_class"),
+    [("distilbert/distilgpt2", tf.GPT2LMHeadModel), ("google-t5/t5-small", tf.T5ForConditionalGeneration)],
+)
+def test_folders_from_the_hub(name, model_class):
+    folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    assert_same(pk.load(folder, on_meta(model_class, folder)), model_class.from_pretrained(folder))

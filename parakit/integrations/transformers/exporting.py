@@ -102,7 +102,7 @@ def misfits(model: PreTrainedModel, specs: Mapping[str, TensorSpec]) -> list[str
     ]
 
 
-def does_not_fit(model: PreTrainedModel, problems: list[str], way_out: str) -> CheckpointError:
+def does_not_fit(model: nn.Module, problems: list[str], way_out: str) -> CheckpointError:
     step = -(-len(problems) // _MOST_MISFITS_SHOWN)  # A sample, so that each kind of problem shows.
     return CheckpointError(
         f"The tensors do not fit the {type(model).__name__} that the config describes, so from_pretrained "

@@ -54,7 +54,7 @@ def match(model: PreTrainedModel, stored: Mapping[str, TensorSpec], *, cast: boo
         lossy = [spec.dtype for spec in sources.values() if not cast and not is_lossless(spec.dtype, dtype)]
         convert = partial(_run, conversion, model, prefix)
         try:
-            recipes |= _recipes(convert, sources, lossy[0] if lossy else dtype)
+            recipes |= recipes_of(convert, sources, lossy[0] if lossy else dtype)
         except (RuntimeError, ValueError, LookupError, AttributeError) as error:
             raise CheckpointError(
                 f"Cannot make {conversion.first_target!r} from the {len(sources)} stored tensors such as "
@@ -76,7 +76,7 @@ def match(model: PreTrainedModel, stored: Mapping[str, TensorSpec], *, cast: boo
 
 def stored_recipes(model: PreTrainedModel, held: Mapping[str, TensorSpec]) -> dict[str, Recipe]:
     """What `save_pretrained` would store for these tensors of a model."""
-    return _recipes(partial(compat.as_stored, model), held, None)
+    return recipes_of(partial(compat.as_stored, model), held, None)
 
 
 def fresh_values(model: PreTrainedModel, names: Collection[str]) -> dict[str, Tensor]:
@@ -117,7 +117,7 @@ def _run(
     return conversion.run(model, {name.removeprefix(prefix): value for name, value in tensors.items()})
 
 
-def _recipes(convert: Convert, sources: Mapping[str, TensorSpec], dtype: str | None) -> dict[str, Recipe]:
+def recipes_of(convert: Convert, sources: Mapping[str, TensorSpec], dtype: str | None) -> dict[str, Recipe]:
     """What cannot be moved is computed in `dtype`, from all sources; with None, from its own as they are."""
     recipes, computations = {}, {}
     for name, origin in trace(convert, sources).items():

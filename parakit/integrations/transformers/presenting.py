@@ -117,7 +117,8 @@ class Presentation:
             if peft.is_adapted(found.model)
             else set()
         )
-        if any(key + name in stored for name in adapters):
+        wrapped = {found.prefix + new for old, new in skeleton.live_names.items() if old != new}
+        if any(key + name in stored for name in adapters | wrapped):
             return  # It was saved, or has been renamed, with peft's own names.
         self._left_alone.setdefault(module, set()).update(adapters)
         self._keep_float32(skeleton, {n: [entries[m] for m in live[n]] for n in live})

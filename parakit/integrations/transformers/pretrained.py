@@ -24,6 +24,7 @@ from parakit.sharding.plan.sharding_plan import ShardingPlan
 from parakit.tensors.collector import collector_paused
 
 
+@collector_paused()
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     mesh_or_plan: Mesh | ShardingPlan | Callable[[Any], ShardingPlan],
@@ -66,9 +67,7 @@ def from_pretrained(
     made: list[Any] = []
 
     def prepare() -> None:
-        with collector_paused():
-            prepared = Prepared(os.fspath(name_or_folder), dtype, model_class, adapter, variant, options)
-        made.append(prepared)
+        made.append(Prepared(os.fspath(name_or_folder), dtype, model_class, adapter, variant, options))
 
     GroupPeers().share(prepare)
     prepared = made[0]

@@ -149,9 +149,9 @@ def _companion_files(
     config: Any, source: Backend, destination: Destination, overwrite: bool
 ) -> dict[str, bytes]:
     """The config, tokenizer and the like. Those that the destination has stay, unless it is overwritten."""
-    present = _read_companions(destination.storage)
+    present = read_companions(destination.storage)
     if config is None:
-        files = _read_companions(source.storage) if source.format == "huggingface" else {}
+        files = read_companions(source.storage) if source.format == "huggingface" else {}
     elif isinstance(config, Files):
         files = config
     elif isinstance(config, str | os.PathLike):
@@ -175,7 +175,7 @@ def _companion_files(
 
 def _config_at(storage: Storage) -> dict[str, bytes]:
     try:
-        files = _read_companions(storage)
+        files = read_companions(storage)
     except NotADirectoryError:
         folder, name = split(storage)
         return {name if name == ADAPTER_CONFIG else CONFIG: _read(folder, name)}
@@ -186,7 +186,7 @@ def _config_at(storage: Storage) -> dict[str, bytes]:
     return files
 
 
-def _read_companions(storage: Storage) -> dict[str, bytes]:
+def read_companions(storage: Storage) -> dict[str, bytes]:
     names = [
         name
         for name, entry in storage.entries().items()

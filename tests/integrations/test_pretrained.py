@@ -12,7 +12,16 @@ from safetensors.torch import save_file
 
 import parakit as pk
 from tests.checkpoint.foreign.support import count_reads
-from tests.integrations.tiny import TOKENS, assert_same, assert_same_folder, make, on_meta, stored, tensors_of
+from tests.integrations.tiny import (
+    TOKENS,
+    assert_same,
+    assert_same_folder,
+    make,
+    on_meta,
+    rearranged,
+    stored,
+    tensors_of,
+)
 
 DP, TP = pk.Mesh(dp=2), pk.Mesh(tp=2)
 KINDS = ["llama", "tied", "mixtral", "deepseek", "gpt_neox", "t5", "bert", "vit", "llava"]
@@ -139,6 +148,30 @@ def an_error_on_one_rank_is_raised_on_both(root, own):
         pk.load(broken, model)
     with pytest.raises(pk.CheckpointError, match="overwrite=True"):
         pk.save_pretrained(own, model)
+
+
+@case()
+def one_rank_alone(root, own):
+    sharded = pk.from_pretrained(root / "llama", DP)
+    with pytest.raises(pk.CheckpointError, match="the group lacks some of those ranks"):
+        pk.save_pretrained(own, sharded, group="self")
+    if dist.get_rank() == 1:
+        model = pk.from_pretrained(root / "mixtral", pk.Mesh(dp=1).with_ranks([1]), group="self")
+        pk.save_pretrained(own, model, group="self")
+        assert_same(stored(own), stored(root / "mixtral"))
+
+
+@case((False,), (True,))
+def conversions_that_transpose_cut_and_permute(root, own, share_reads):
+    model = rearranged()
+    on_rank_0(lambda: model.save_pretrained(own / "theirs"))
+    assert "model.layers.0.self_attn.qkv_proj.weight" in stored(own / "theirs")
+    for mesh in (DP, TP):
+        sharded = on_meta(type(model), own / "theirs")
+        pk.load(own / "theirs", pk.shard(sharded, pk.auto_plan(sharded, mesh)), share_reads=share_reads)
+        assert_same(sharded, model)
+        pk.save_pretrained(own / "ours", sharded, fsync=False, overwrite=True)
+        assert_same_folder(own / "ours", own / "theirs")
 
 
 def adapted(root, **options):

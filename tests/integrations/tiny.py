@@ -45,6 +45,27 @@ MODELS = {
 }
 
 
+class Rearranged(tf.LlamaForCausalLM):
+    """Stored with the kinds of conversion that no small published model has."""
+
+
+def rearranged():
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as ops
+
+    rules = [
+        ("qkv_proj", ["q_proj", "k_proj", "v_proj"], ops.Chunk(dim=0)),
+        ("gate_and_up", ["gate_proj", "up_proj"], ops.Chunk(dim=1)),
+        ("down_transposed", "down_proj", ops.Transpose()),
+        ("o_permuted", "o_proj", ops.PermuteForRope()),
+    ]
+    converters = [ops.WeightConverter(source, target, [operation]) for source, target, operation in rules]
+    conversion_mapping.register_checkpoint_conversion_mapping("Rearranged", converters, overwrite=True)
+    model = Rearranged(tf.LlamaConfig(**TEXT)).eval()
+    model.load_state_dict(make("llama").state_dict())
+    return model
+
+
 def make(kind):
     """No two of its tensors are alike."""
     torch.manual_seed(0)

@@ -89,14 +89,21 @@ def fresh_values(model: PreTrainedModel, names: Collection[str]) -> dict[str, Te
     tensors = {name: model.get_parameter_or_buffer(name) for name in names}
     distinct = {id(tensor): tensor for tensor in tensors.values()}.values()
     for tensor in distinct:
-        unset = torch.nan if tensor.is_floating_point() else 0
-        replace_values(tensor, torch.full(tensor.shape, unset, dtype=tensor.dtype, device="cpu"))
+        replace_values(tensor, torch.full(tensor.shape, _unset(tensor), dtype=tensor.dtype, device="cpu"))
     compat.initialise(model, names)
     tensors = {name: model.get_parameter_or_buffer(name) for name in names}
     for tensor in tensors.values():
-        if not tensor.is_meta and tensor.isnan().any():
+        is_marked = tensor.dtype != torch.bool and not tensor.is_meta
+        if is_marked and (tensor.isnan() | (tensor == _unset(tensor))).any():
             replace_values(tensor, tensor.detach().to("meta"))
     return {name: tensor.detach() for name, tensor in tensors.items() if not tensor.is_meta}
+
+
+def _unset(tensor: Tensor) -> float:
+    """A value that no initialiser would choose. A mask has none, and starts as False."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.nan
+    return False if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max - 2
 
 
 def replace_values(tensor: Tensor, values: Tensor) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from parakit.checkpoint.agreement.members import Group
 from parakit.checkpoint.agreement.peers import GroupPeers
 from parakit.checkpoint.formats.checkpoint import Checkpoint
 from parakit.checkpoint.formats.safetensors.hub_export import destination_for, write_hub_folder
@@ -33,6 +35,7 @@ def from_pretrained(
     model_class: type | None = None,
     adapter: Any = None,
     variant: str | None = None,
+    group: Group = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Any:
@@ -46,6 +49,7 @@ def from_pretrained(
     `adapter` makes it a peft model that is ready to train: it is a peft config for a new adapter, or the
     folder or hub name of a saved one. `variant` and all other `options` are those of transformers:
     `revision`, `token`, `attn_implementation`, `ignore_mismatched_sizes`, fields of the config and so on.
+    If the mesh has only some of the ranks, pass their `group`, as to `load`.
 
     >>> import os
     >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -64,18 +68,13 @@ def from_pretrained(
         )
     from parakit.integrations.transformers.preparing import Prepared
 
-    made: list[Any] = []
-
-    def prepare() -> None:
-        made.append(Prepared(os.fspath(name_or_folder), dtype, model_class, adapter, variant, options))
-
-    GroupPeers().share(prepare)
-    prepared = made[0]
+    prepare = partial(Prepared, os.fspath(name_or_folder), dtype, model_class, adapter, variant, options)
+    prepared, _ = GroupPeers(group).compare(prepare, lambda _: None)
     model = shard(prepared.model, _plan_for(prepared.model, mesh_or_plan))
     pretrained = Selection(model, lambda name, _: name in prepared.weights.tensors)
-    load(Checkpoint(prepared.weights), pretrained, cast=True, progress=progress)
+    load(Checkpoint(prepared.weights), pretrained, group=group, cast=True, progress=progress)
     if prepared.adapter_file is not None:
-        load(prepared.adapter_file, model, cast=True, progress=progress)
+        load(prepared.adapter_file, model, group=group, cast=True, progress=progress)
     return model
 
 
@@ -90,6 +89,7 @@ def save_pretrained(
     model: nn.Module,
     *,
     merge: bool = False,
+    group: Group = None,
     max_shard_size: int | str = "50GB",
     strict: bool = True,
     overwrite: bool = False,
@@ -100,7 +100,8 @@ def save_pretrained(
 
     The first rank writes, and fetches a few megabytes at a time from the others. Of a peft model it writes
     the active adapter; with `merge`, the whole model with the adapter merged in. The model stays as it is.
-    A model whose tensors no longer fit its config is refused, unless `strict` is False.
+    A model whose tensors no longer fit its config is refused, unless `strict` is False. The other
+    options are as in `save`.
 
     >>> import os
     >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -112,15 +113,16 @@ def save_pretrained(
 
     from parakit.integrations.transformers.saving import LiveModel
 
-    peers, made = GroupPeers(), []
-
-    def examine() -> int:
-        made.append(LiveModel(model, peers))
-        return hash(tuple(spec.shape for spec in made[0].specs.values()))
+    peers = GroupPeers(group)
+    live, kinds = peers.compare(partial(LiveModel, model, peers), LiveModel.outline)
+    if len(kinds) > 1:
+        raise CheckpointError(
+            "The ranks have models with different tensors. Pass the same model on every rank."
+        )
 
     def write() -> None:
         storage, file_bytes = storage_for(folder), convert_file_size_to_int(max_shard_size)
-        contents = made[0].folder(merge=merge, strict=strict)
+        contents = live.folder(merge=merge, strict=strict)
         try:
             destination = destination_for(storage, is_adapter=contents.is_adapter, fsync=fsync)
             destination.check(None, overwrite=overwrite, is_folder=True)
@@ -129,8 +131,4 @@ def save_pretrained(
         except OSError as error:
             raise CheckpointError(f"Cannot write {storage.location}: {error.strerror or error}.") from error
 
-    if len(peers.share(examine)) > 1:
-        raise CheckpointError(
-            "The ranks have models with different tensors. Pass the same model on every rank."
-        )
-    peers.share(lambda: made[0].gathering.run(write))
+    peers.share(lambda: live.gathering.run(write))

@@ -38,6 +38,7 @@ from parakit.integrations.transformers.exporting import (
 from parakit.integrations.transformers.gathering import Gathering
 from parakit.integrations.transformers.skeleton import Skeleton
 from parakit.tensors.compat.state import unwrapped_names
+from parakit.tensors.describe import is_distributed
 
 
 class LiveModel:
@@ -48,13 +49,23 @@ class LiveModel:
         self._tensors = {n: v for n, v in module_entries(module).by_name.items() if isinstance(v, Tensor)}
         self.specs: dict[str, TensorSpec] = {}
         self._identities: dict[str, Hashable] = {}
+        members = set(peers.members)
         for name, tensor in self._tensors.items():
             examined = examine(tensor)
             if isinstance(examined, str) or examined.is_meta:
                 reason = examined if isinstance(examined, str) else "is on the meta device, and has no values"
                 raise CheckpointError(f"Cannot save {name!r}: it {reason}.")
+            if is_distributed(tensor) and not members.issuperset(examined.spec.layout.mesh.ranks):
+                raise CheckpointError(
+                    f"{name!r} lies on {examined.spec.layout.mesh}, and the group lacks some of those ranks. "
+                    "Call save_pretrained on all of them."
+                )
             self.specs[name], self._identities[name] = examined.spec, examined.identity
         self.gathering = Gathering(self._tensors, peers)
+
+    def outline(self) -> list[tuple[str, tuple[int, ...], str]]:
+        """What all ranks must have alike."""
+        return [(name, spec.shape, spec.dtype) for name, spec in self.specs.items()]
 
     def folder(self, *, merge: bool, strict: bool) -> HubFolder:
         owner = self._found.owner

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -102,6 +103,7 @@ class ConvertedCheckpoint(Backend):
 
     def _gather(self, recipe: Recipe, read: Read, sink: Sink) -> None:
         wanted = Box(map(int.__add__, read.source.offsets, read.source_offsets), read.sizes)
+        recipe = replace(recipe, moves=recipe.moves[read.chunk : read.chunk + 1])
         for box, values in self._assembler.parts(recipe, wanted):
             offsets = map(int.__add__, box.relative_to(wanted).offsets, read.target_offsets)
             sink[Box(offsets, box.sizes).slices] = values

@@ -27,6 +27,7 @@ from parakit.sharding.plan.sharding_plan import ShardingPlan
 from parakit.sharding.stale import mark_replaced, trained_parameter
 from parakit.sharding.training.stock import support_stock_training
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
+from parakit.tensors.compat.trainer import refuse_trainer
 from parakit.tensors.dtensor import from_local, local_part
 from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather_values, group_of
 
@@ -62,6 +63,8 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     support_stock_training()
     if valueless:
         _guard_blanks(resolved, valueless)
+    if plan.mesh.size > 1:
+        refuse_trainer(model)
     if plan.batch_axes:
         unsynchronised.watch(model)
     for placed in resolved.placed:

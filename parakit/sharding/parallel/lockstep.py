@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 from parakit.sharding.parallel import randomness
+from parakit.sharding.parallel.activations.tensor import SplitTensor
 from parakit.tensors import recovery
 from parakit.tensors.groups import gather_values, host_group, process_group
 from parakit.tensors.nested import tensors_in
@@ -89,7 +90,7 @@ class Lockstep:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_special = isinstance(tensor, DTensor) or tensor.is_complex() or tensor.is_meta
+    is_special = isinstance(tensor, DTensor | SplitTensor) or tensor.is_complex() or tensor.is_meta
     return tensor.layout == torch.strided and not is_special
 
 

@@ -33,6 +33,7 @@ class PlanOptions:
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     recompute: ModuleRule = None
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.mesh, Mesh):
@@ -113,7 +114,7 @@ class PlanOptions:
                 )
 
     def __hash__(self) -> int:
-        values = (getattr(self, option.name) for option in fields(self))
+        values = (getattr(self, option.name) for option in fields(self) if option.compare)
         return hash(tuple(frozenset(v.items()) if isinstance(v, dict) else v for v in values))
 
     def __repr__(self) -> str:
@@ -121,10 +122,10 @@ class PlanOptions:
         for option in fields(self)[2:]:
             value = getattr(self, option.name)
             default = {} if option.default is MISSING else option.default
-            if value != default:
+            if value != default and option.compare:
                 is_rule = option.name in ("units", "recompute")
                 shown.append(f"{option.name}={_format_rule(value) if is_rule else repr(value)}")
-        return f"ShardingPlan({', '.join(shown)})"
+        return "\n".join([f"ShardingPlan({', '.join(shown)})", *(f"# {note}" for note in self.notes)])
 
 
 def _patterns(given: object, option: str, check: Callable[[str, Any], None]) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class ShardingPlan(PlanOptions):
         param_dtype: The dtype to gather and compute in, under `fully_shard` or `replicate`.
         reduce_dtype: The dtype to reduce gradients in. By default, `param_dtype`.
         recompute: The modules whose activations are recomputed in the backward pass, chosen as `units` are.
+        notes: What `auto_plan` left whole, and why. They change nothing.
 
     >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
     >>> styles = {"0": pk.Colwise("tp"), "2": pk.Rowwise("tp")}

@@ -11,6 +11,7 @@ from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import TensorSpec
 from parakit.planning.dry_run import DryRun
 from parakit.views import text
+from parakit.views.figures.check_page import check_page
 from parakit.views.figures.dry_run_page import dry_run_page
 from parakit.views.figures.pages import Focus, mesh_page, survey_page, tensor_page
 from parakit.views.figures.picture import show_once
@@ -40,7 +41,7 @@ def show(
 
     The subject is a Mesh, a Layout (of a tensor of `shape`), a TensorSpec, a DTensor, a mapping of specs,
     a model (with the `plan` that would shard it), a save plan, a checkpoint or its path, a load plan, a dry
-    run or a record of collectives. A notebook shows the figure at once, unless `display` is False.
+    run, a check's report or a record of collectives. A notebook shows it at once, unless `display` is False.
 
     `tensor` picks one of many by its name, or by the end of it. Of an N-D tensor, the two `dims` are drawn,
     at `index` ({dim: place}) in the others. `rank` lights up one rank's part, and centres on it where the
@@ -67,6 +68,9 @@ def show(
     if isinstance(subject, Mesh):
         allow()
         figure = mesh_page(subject)
+    elif is_a(subject, "CheckReport"):
+        allow()
+        figure = check_page(subject)
     elif isinstance(subject, DryRun):
         allow()
         figure = dry_run_page(subject)

@@ -23,6 +23,7 @@ HOMES = {
     "Tensor": "torch",
     "Module": "torch.nn",
     "ShardingPlan": "parakit.sharding.plan.sharding_plan",
+    "CheckReport": "parakit.sharding.checks.report",
     "CollectiveRecord": "parakit.cluster.protocol.record",
 }
 

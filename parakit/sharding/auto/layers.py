@@ -67,8 +67,9 @@ def vocabularies(layers: Mapping[str, nn.Module], axis: str) -> list[Group]:
     # Of the untied layers that have as many outputs, one in a numbered block does so by chance.
     heads = [n for n in heads if id(layers[n].weight) in tied or not re.search(r"(^|\.)\d+\.", n)]
     groups: dict[int, Group] = {}
-    for name in (*largest, *heads):
-        groups.setdefault(id(layers[name].weight), {})[name] = (Rowwise if name in tables else Colwise)(axis)
+    for name in (*heads, *largest):  # A head that keeps its logits split lets more kinds of table be split.
+        style = Rowwise(axis) if name in tables else Colwise(axis, keep_split=True)
+        groups.setdefault(id(layers[name].weight), {})[name] = style
     return list(groups.values())
 
 

@@ -39,7 +39,7 @@ def plan_for(
     plan = _with_one_dtype_a_unit(ShardingPlan(mesh, **{**data, **options}), model)
     axis = roles["tp"]
     if axis is None or mesh.axis_size(axis) == 1:
-        plan.specs(model)
+        plan.resolve(model)
         return plan
 
     layers = splittable_layers(modules)
@@ -59,7 +59,7 @@ def plan_for(
 
     refused: dict[str, list[str]] = {}
     if _refusal(with_styles(groups), model):
-        plan.specs(model)  # A fault that is not the styles' is the user's to mend.
+        plan.resolve(model)  # A fault that is not the styles' is the user's to mend.
         kinds, groups = _by_kind(groups, layers), []
         for alike in kinds:
             if reason := _refusal(with_styles(groups + alike), model):
@@ -75,7 +75,7 @@ def plan_for(
     explained = {name for names in (*groups, *refused.values(), given) for name in names}
     if rest := _other_weights(model, explained):
         notes.append(f"Left {_listed(rest)} whole along {axis!r}: no Colwise and Rowwise pair includes them.")
-    return replace(found, notes=(*found.notes, *notes)) if hasattr(found, "notes") else found
+    return replace(found, notes=(*found.notes, *notes))
 
 
 def _with_one_dtype_a_unit(plan: ShardingPlan, model: nn.Module) -> ShardingPlan:
@@ -89,7 +89,7 @@ def _with_one_dtype_a_unit(plan: ShardingPlan, model: nn.Module) -> ShardingPlan
 
 def _refusal(plan: ShardingPlan, model: nn.Module) -> str | None:
     try:
-        plan.specs(model)
+        plan.resolve(model)
     except ShardingError as error:
         return str(error)
     return None

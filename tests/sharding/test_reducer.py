@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import parakit as pk
-from tests.sharding.outcomes import assert_passed, outcomes
+from tests.sharding.oracle import failures_of
 
 PAIR = pk.Mesh(dp=2)
 WAYS = {
@@ -206,10 +206,10 @@ del CASES["sparse_gradients, replicate="]  # A plan refuses it.
 
 
 @pytest.fixture(scope="module")
-def results(run_ranks):
-    return run_ranks(2, outcomes, CASES)
+def failures(run_ranks):
+    return failures_of(2, CASES)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_on_two_ranks(results, case):
-    assert_passed(results, case)
+def test_on_two_ranks(failures, case):
+    assert not failures[case], failures[case]

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import parakit as pk
 from tests.sharding.models import MLP
-from tests.sharding.outcomes import assert_passed, outcomes
+from tests.sharding.oracle import failures_of
 
 GRID, LINE = pk.Mesh(dp=2, tp=2), pk.Mesh(dp=4)
 PAIR = {"*.up": pk.Colwise("tp"), "*.down": pk.Rowwise("tp")}
@@ -186,13 +186,13 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def results(run_ranks):
-    return run_ranks(4, outcomes, CASES)
+def failures(run_ranks):
+    return failures_of(4, CASES)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_on_four_ranks(results, case):
-    assert_passed(results, case)
+def test_on_four_ranks(failures, case):
+    assert not failures[case], failures[case]
 
 
 def test_a_compiled_model_counts_its_labels():

@@ -13,8 +13,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 import parakit as pk
 from parakit.tensors.groups import device_mesh
 from tests.sharding.models import MLP
-from tests.sharding.oracle import Twins, local, tokens
-from tests.sharding.outcomes import assert_passed, outcomes
+from tests.sharding.oracle import Twins, failures_of, local, tokens
 
 GRID = pk.Mesh(dp=2, tp=2)
 PAIR = {"*.up": pk.Colwise("tp"), "*.down": pk.Rowwise("tp")}
@@ -90,14 +89,13 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def failures(run_ranks):
-    def run():
-        devices = "torch.optim.optimizer._get_foreach_kernels_supported_devices"
-        with mock.patch(devices, return_value=["cpu"]):
-            return outcomes(CASES)
+    def run(case):
+        with mock.patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", return_value=["cpu"]):
+            case()
 
-    return run_ranks(4, run)
+    return failures_of(4, {name: partial(run, case) for name, case in CASES.items()})
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_with_cudas_defaults(failures, case):
-    assert_passed(failures, case)
+    assert not failures[case], failures[case]

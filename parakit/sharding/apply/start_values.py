@@ -24,8 +24,14 @@ from parakit.tensors.groups import current_rank, default_device, gather_values, 
 Init = bool | Callable[[nn.Module], Any]
 
 
+def overwritten(_: nn.Module) -> None:
+    """As `init`: the caller fills every stored tensor at once, so their pieces are only allocated."""
+
+
 def start_values(resolved: Resolved, init: Init) -> tuple[dict[Placed, Tensor], list[Placed]]:
     """This rank's piece of each tensor, and the tensors that had no values. The model stays as it is."""
+    is_overwritten = init is overwritten
+    init = False if is_overwritten else init
     mesh, device = resolved.plan.mesh, default_device()
     source, group = min(mesh.ranks), group_of(sorted(mesh.ranks))
     everyone = gather_values(([_digest(p.tensor) for p in resolved.placed], randomness.get_states()), group)
@@ -58,8 +64,10 @@ def start_values(resolved: Resolved, init: Init) -> tuple[dict[Placed, Tensor], 
             pieces.update(_initialise(resolved, computed, init))
     for placed in missing:
         if placed not in pieces:
-            pieces[placed] = blank(local_part(placed.tensor, placed.layout), device)
-    return pieces, missing
+            like = local_part(placed.tensor, placed.layout)
+            is_due = is_overwritten and placed not in computed
+            pieces[placed] = like.new_empty(like.shape, device=device) if is_due else blank(like, device)
+    return pieces, computed if is_overwritten else missing
 
 
 def as_kind_of(placed: Placed, values: Tensor) -> Tensor:

@@ -122,7 +122,8 @@ def _parameter_traffic(resolved: Resolved, placed: Placed) -> Iterator[Sent]:
         yield along, "reduce_scatter", "gradients", reduced
         yield beside, "all_reduce", "gradients", reduced // count
     if tensor.requires_grad:
-        size = math.prod(piece) * (tensor.itemsize if placed.unit is None else itemsize)
+        elements = math.prod(piece) if placed.unit is None else padded // count  # FSDP scatters it first.
+        size = elements * ((tensor.is_floating_point() and plan.reduce_dtype) or tensor.dtype).itemsize
         yield resolved.hooked_axes(placed), "all_reduce", "gradients", size
     size = math.prod(piece) * itemsize
     for axis in reversed(placed.spanned) if placed.is_gathered else ():

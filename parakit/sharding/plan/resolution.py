@@ -62,7 +62,7 @@ def resolve(model: nn.Module, plan: PlanOptions) -> Resolved:
     _apply_styles(plan, names, every_style, tensors)
     _apply_layouts(model, plan, tensors)
     _check_whole_tables(plan, names, styles)
-    units = set(_apply_units(model, plan, tensors) if plan.data_axes else ())
+    units = set(_apply_units(model, plan, tensors) if plan.fully_shard or plan.param_dtype else ())
     _check_shared_memory(tensors)
     styled = activation_rules(model, plan, names, styles, outputs)
     styled |= {half: replace(styled[layer], name=names[half], feeds=None) for half, layer in halves.items()}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -44,18 +44,3 @@ def will_accumulate(param: torch.Tensor) -> bool:
         return torch._C._will_engine_execute_node(get_gradient_edge(param).node)
     except RuntimeError:
         return False
-
-
-def next_node_number() -> int:
-    """The number that this thread's next autograd node will get. They count up."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-def node_number(node: Node) -> int:
-    """The number of an autograd node."""
-    return node._sequence_nr()
-
-
-def is_reentrant_checkpoint(node: Node | None) -> bool:
-    """Whether this node runs a backward pass of its own, through a graph that does not exist yet."""
-    return node is not None and node.name() == "CheckpointFunctionBackward"

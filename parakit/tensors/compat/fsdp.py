@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 # Parts of module names that torch's wrappers add, and that state dicts or users leave out.
 WRAPPER_NAMES = frozenset({"_checkpoint_wrapped_module", "_orig_mod"})
@@ -70,11 +69,6 @@ def is_accumulating(unit: Any) -> bool:
 def hook_as_output(unit: Any, tensor: torch.Tensor) -> None:
     """Has FSDP get ready for the unit's backward pass when a gradient reaches this tensor."""
     tensor.register_hook(unit._get_fsdp_state()._pre_backward)
-
-
-def unobserved() -> AbstractContextManager[Any]:
-    """Hides operations from dispatch modes, such as that of selective activation checkpointing."""
-    return _disable_current_modes()
 
 
 def own_initialiser(module: nn.Module) -> Callable[[], None] | None:

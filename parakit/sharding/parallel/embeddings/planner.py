@@ -12,7 +12,7 @@ from parakit.errors import ShardingError
 from parakit.geometry.mesh import Ints, Mesh
 from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_bytes, format_count
-from parakit.sharding.parallel.embeddings.tables import is_table, table_layout
+from parakit.sharding.plan.layers import is_table
 from parakit.sharding.plan.styles import Colwise, Rowwise, Style, Tablewise
 
 
@@ -92,7 +92,7 @@ def _find_tables(model: nn.Module, mesh: Mesh, axis: str, copies: float) -> list
         elif isinstance(module, nn.EmbeddingBag) and module.embedding_dim >= 32 * mesh.axis_size(axis):
             styles.reverse()
         specs = {
-            s: TensorSpec(weight.shape, weight.dtype, table_layout(name, module, s, mesh)) for s in styles
+            s: TensorSpec(weight.shape, weight.dtype, s.layouts(name, module, mesh)["weight"]) for s in styles
         }
         splits = {s: np.ceil(spec.bytes_per_rank() * factor).astype(np.int64) for s, spec in specs.items()}
         nbytes = int(np.ceil(specs[styles[0]].nbytes * factor))

@@ -12,11 +12,6 @@ from parakit.sharding.plan.styles import Colwise, Rowwise, Style, Tablewise
 Table = nn.Embedding | nn.EmbeddingBag
 
 
-def spanned_axes(style: Style, mesh: Mesh) -> tuple[str, ...]:
-    """The axes along which ranks take part in one lookup."""
-    return mesh.axis_names if isinstance(style, Tablewise) else (style.axis,)
-
-
 class Share:
     """A table under a style, as one rank sees it. Lists by rank follow `members`."""
 
@@ -24,7 +19,7 @@ class Share:
         self, name: str, table: Table, style: Style, mesh: Mesh, batch: tuple[str, ...], scale: float
     ) -> None:
         self.table, self.style, self.mesh = table, style, mesh
-        self.axes = spanned_axes(style, mesh)
+        self.axes = style.axes(mesh)
         self.members = next(ranks for ranks in mesh.groups(self.axes) if dist.get_rank() in ranks)
         self.index = self.members.index(dist.get_rank())
         self.pooled = isinstance(table, nn.EmbeddingBag)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from parakit.checkpoint.agreement.members import Group, members_of
-from parakit.checkpoint.agreement.peers import GroupPeers, Variants
+from parakit.checkpoint.agreement.peers import GroupPeers
 from parakit.checkpoint.agreement.shared_reads import share_headers, share_stripes
 from parakit.checkpoint.formats.checkpoint import Checkpoint
 from parakit.checkpoint.formats.native.folder import read_manifest
@@ -114,6 +114,16 @@ class _Match:
     problems: list[Problem]
 
 
+class _Report(NamedTuple):
+    """What a rank tells the others of its match. Only a checkpoint without an identity has a `place`."""
+
+    identity: str
+    place: bytes
+    problems: list[Problem]
+    unexpected: list[str]
+    leaves_stale: bool
+
+
 class Loading:
     """Fills one state, perhaps in several attempts, and knows whether a failed one has changed it."""
 
@@ -137,15 +147,20 @@ class Loading:
     def _attempt(self, path: PathLike | Checkpoint) -> None:
         peers, sinks = self.peers, Sinks()
         open_it, is_one_path, is_shared = self._open(path)
-        match, reports = peers.compare(lambda: self._match(open_it()), self._report)
+        match, variants = peers.compare(lambda: self._match(open_it()), self._report)
+        reports = [(_Report(*fields), ranks) for fields, ranks in variants]
         checkpoint = match.checkpoint
-        if len({identity for (identity, *_), _ in reports}) > 1:
+        if len({report.identity for report, _ in reports}) > 1:
             if is_one_path:
                 raise ReplacedError.of(checkpoint.path)
             raise CheckpointError("The ranks opened different checkpoints. Give every rank the same path.")
+        # Without an identity, files of one name may still differ: in two folders, or on two hosts' own disks.
+        if not checkpoint.identity:
+            is_one_place = len({report.place for report, _ in reports}) == 1
+            is_shared &= is_one_place and bool(self._options.share_reads or not checkpoint.storage.is_local)
         problems = _all_problems(peers, match.restoration, reports)
         # Whatever a failed attempt has overwritten must be overwritten again.
-        if problems and (self._options.strict or any(leaves_stale for (*_, leaves_stale), _ in reports)):
+        if problems and (self._options.strict or any(report.leaves_stale for report, _ in reports)):
             key = 'If it was saved under a key, pass it so: {"model": model}. ' * is_stateful(self._state)
             hint = (
                 f"{key}rename= changes saved names"
@@ -209,9 +224,11 @@ class Loading:
         filled = {name: request for name, request in by_name.items() if name not in unfilled}
         return _Match(checkpoint, requests, restoration, plan, plan.reads(current_rank()), filled, problems)
 
-    def _report(self, match: _Match) -> tuple[str, list[Problem], list[str], bool]:
+    def _report(self, match: _Match) -> _Report:
         stale = self._overwritten and self._overwritten - {request.path for request in match.filled.values()}
-        return match.checkpoint.identity, match.problems, match.restoration.unexpected, bool(stale)
+        checkpoint, spare = match.checkpoint, match.restoration.unexpected
+        place = b"" if checkpoint.identity else os.fsencode(checkpoint.path)
+        return _Report(checkpoint.identity, place, match.problems, spare, bool(stale))
 
     def _read(self, match: _Match, fetching: Fetching, sinks: Sinks, is_shared: bool) -> None:
         peers, checkpoint = self.peers, match.checkpoint
@@ -309,13 +326,15 @@ def _apply(match: _Match) -> None:
         action()
 
 
-def _all_problems(peers: GroupPeers, restoration: Restoration, reports: Variants) -> list[str]:
+def _all_problems(
+    peers: GroupPeers, restoration: Restoration, reports: list[tuple[_Report, list[int]]]
+) -> list[str]:
     """The same list on every rank. An entry is unexpected only if no rank has a place for it."""
     ranks_by_problem: dict[Problem, list[int]] = defaultdict(list)
-    for (_, problems, _, _), ranks in reports:
-        for problem in dict.fromkeys(Problem(*fields) for fields in problems):
+    for report, ranks in reports:
+        for problem in dict.fromkeys(Problem(*fields) for fields in report.problems):
             ranks_by_problem[problem] += ranks
-    spare = list(dict.fromkeys(name for (_, _, names, _), _ in reports for name in names))
+    spare = list(dict.fromkeys(name for report, _ in reports for name in report.unexpected))
     if spare and len(reports) > 1:
         claimed = {name for names, _ in peers.share(lambda: restoration.claimed) for name in names}
         spare = [name for name in spare if name not in claimed and claimed.isdisjoint(dotted_prefixes(name))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -144,16 +145,14 @@ class _Staged:
 def save_now(path: PathLike | Storage, state: Any, options: Options) -> None:
     peers = GroupPeers(options.group)
     staged, begun = _prepare(peers, path, state, options, is_behind=False)
-    storage = staged.plan.storage
-    try:
-        # No commit can take place until every rank is past this point, so each may take its files back.
+    own = [folder.data_file_name(begun.save_id, peers.rank, slot) for slot in staged.plan.slots]
+    with ExitStack() as undo:
+        undo.callback(folder.discard, staged.plan.storage, begun, own if peers.rank else None)
         write = partial(_write, staged, begun, options, peers.rank, peers.threads)
         files, _ = peers.compare(write, lambda files: None, consequence=_UNTOUCHED)
-    except BaseException:
-        names = [folder.data_file_name(begun.save_id, peers.rank, slot) for slot in staged.plan.slots]
-        folder.discard(storage, begun, names if peers.rank else None)
-        raise
-    _finish(peers, lambda: files, staged.plan, begun, options)
+        if peers.rank:  # Until it has reported its files, no commit can name them.
+            undo.pop_all()
+        _commit(peers, lambda: files, staged.plan, begun, options, undo)
 
 
 @collector_paused()
@@ -166,11 +165,11 @@ def save_behind(path: PathLike | Storage, state: Any, options: Options) -> Futur
     def finish() -> None:
         assert staged.snapshot is not None
         try:
-            with losing_contact():
-                # One thread: the cores are training's.
-                _finish(
-                    peers, partial(_write, staged, begun, options, peers.rank, 1), staged.plan, begun, options
-                )
+            with losing_contact(), ExitStack() as undo:
+                if peers.rank == 0:
+                    undo.callback(folder.discard, staged.plan.storage, begun)
+                write = partial(_write, staged, begun, options, peers.rank, 1)  # The cores are training's.
+                _commit(peers, write, staged.plan, begun, options, undo)
         finally:
             staged.contents.clear()
             staged.snapshot.release()
@@ -270,28 +269,24 @@ def _write(staged: _Staged, begun: folder.Begun, options: Options, rank: int, th
         return writer.write(staged.contents)
 
 
-def _finish(
-    peers: Peers, write: Callable[[], list[DataFile]], plan: _Plan, begun: folder.Begun, options: Options
+def _commit(
+    peers: Peers,
+    write: Callable[[], list[DataFile]],
+    plan: _Plan,
+    begun: folder.Begun,
+    options: Options,
+    undo: ExitStack,
 ) -> None:
-    """Rank 0 commits the files of all, or deletes them."""
-    undo = [partial(folder.discard, plan.storage, begun)] * (peers.rank == 0)
-
-    def discard() -> None:
-        while undo:
-            undo.pop()()
+    """Rank 0 commits the files of all. If one has failed, it runs `undo` before the others hear of that."""
 
     def commit(reports: list[tuple[Any, bytes]]) -> None:
-        manifest = _manifest(plan, begun.save_id, reports)
-        undo.clear()  # Only the commit can tell whether it is still safe.
-        folder.commit(plan.storage, begun, manifest, overwrite=options.overwrite, fsync=options.fsync)
+        manifest, overwrite, fsync = _manifest(plan, begun.save_id, reports), options.overwrite, options.fsync
+        folder.commit(plan.storage, begun, manifest, overwrite=overwrite, fsync=fsync, on_entry=undo.pop_all)
         options.after_commit()
 
-    try:
-        peers.submit(
-            write, lambda files: (files, plan.own), commit, on_failure=discard, consequence=_UNTOUCHED
-        )
-    finally:
-        discard()
+    peers.submit(
+        write, lambda files: (files, plan.own), commit, on_failure=undo.close, consequence=_UNTOUCHED
+    )
 
 
 def _manifest(plan: _Plan, save_id: str, reports: list[tuple[Any, bytes]]) -> Manifest:

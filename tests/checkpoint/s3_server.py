@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import http.server
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,23 @@ from pathlib import Path
 
 HOST, KEY, SECRET = "127.0.0.1", "test-key", "test-secret"
 _PREFIX = Path(__file__).resolve().parents[2] / ".venv" / "seaweedfs"
+
+
+def environment(port):
+    """Leaves the client no way to find any other endpoint or credentials."""
+    return {
+        "AWS_ENDPOINT_URL": f"http://{HOST}:{port}",
+        "AWS_ENDPOINT_URL_S3": f"http://{HOST}:{port}",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "FSSPEC_CONFIG_DIR": os.devnull,
+        "NO_PROXY": HOST,
+        "no_proxy": HOST,
+    }
 
 
 def find_weed():

@@ -124,3 +124,42 @@ def test_a_url_in_a_path_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
         with raises("memory:/bucket/run looks like a URL"):
             call(Path("memory://bucket") / "run")
     assert not os.listdir()
+
+
+def without_manifests(root, steps):
+    manager_with(root, steps, None)
+    for manifest in root.rglob("parakit.json"):
+        manifest.unlink()
+    return set(root.rglob("*.safetensors"))
+
+
+def test_a_run_that_was_copied_without_its_manifests_is_pointed_out(tmp_path):
+    without_manifests(tmp_path, [100, 200])
+    with pytest.warns(
+        UserWarning, match="Nothing is loaded.*no parakit.json in step-00000100, step-00000200"
+    ):
+        assert pk.CheckpointManager(tmp_path).load(state_at(0)) is None
+
+
+@pytest.mark.parametrize("steps", [[100], [100, 200]])
+def test_a_fresh_start_spares_such_a_run(tmp_path, caplog, steps):
+    files = without_manifests(tmp_path, steps)
+    manager_with(tmp_path, [1, 2, 3], 1)
+    assert all(file.exists() for file in files)
+    assert caplog.text.count("They are kept") == 1
+
+
+@pytest.mark.parametrize("step", [100, 101])
+def test_such_a_step_is_deleted_only_with_a_warning(tmp_path, caplog, step):
+    (file,) = without_manifests(tmp_path, [100])
+    manager_with(tmp_path, [step], 1)
+    assert not file.exists()
+    assert f"Deleting 1 data file in {file.parent} that had no parakit.json" in caplog.text
+
+
+def test_resuming_below_a_step_without_its_manifest_is_pointed_out(tmp_path, caplog):
+    without_manifests(tmp_path, [200])
+    pk.save(tmp_path / "step-00000100", state_at(100), fsync=False)
+    assert pk.CheckpointManager(tmp_path).load(state_at(0)) == 100
+    assert "Resuming from step 100" in caplog.text
+    assert "no parakit.json in step-00000200" in caplog.text

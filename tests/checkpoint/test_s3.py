@@ -18,23 +18,6 @@ from tests.checkpoint.foreign.support import assert_same, dcp_save, noise
 pytestmark = [pytest.mark.s3, pytest.mark.slow]
 
 
-def environment(port):
-    """Leaves the client no way to find any other endpoint or credentials."""
-    return {
-        "AWS_ENDPOINT_URL": f"http://{s3_server.HOST}:{port}",
-        "AWS_ENDPOINT_URL_S3": f"http://{s3_server.HOST}:{port}",
-        "AWS_ACCESS_KEY_ID": s3_server.KEY,
-        "AWS_SECRET_ACCESS_KEY": s3_server.SECRET,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "FSSPEC_CONFIG_DIR": os.devnull,
-        "NO_PROXY": s3_server.HOST,
-        "no_proxy": s3_server.HOST,
-    }
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     import fsspec
@@ -44,7 +27,7 @@ def server(tmp_path_factory):
         pytest.MonkeyPatch.context() as patch,
     ):
         proxy = s3_server.Proxy(port)
-        proxy.process, proxy.environment = process, environment(proxy.server_port)
+        proxy.process, proxy.environment = process, s3_server.environment(proxy.server_port)
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
             patch.delenv(name)
         for name, value in proxy.environment.items():

@@ -16,7 +16,8 @@ _LOCAL_READERS = 4  # On a network file system, threads wait more than they comp
 
 def share_headers(peers: GroupPeers, checkpoint: Backend, chunks: list[tuple[str, int]]) -> None:
     """Gives a native checkpoint the headers that this rank and another need for these chunks."""
-    if not isinstance(checkpoint, NativeCheckpoint):  # On every rank, since their identities are equal.
+    if not isinstance(checkpoint, NativeCheckpoint):
+        relay(peers, dict, lambda key, ranges: [], lambda key, parts: None, 1)  # The others' may be.
         return
     tensor_in: dict[str, str] = {}
 

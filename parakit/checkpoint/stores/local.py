@@ -138,7 +138,19 @@ class LocalStorage(Storage):
                         descriptor = os.close(descriptor)  # type: ignore[func-returns-value]
             yield
         finally:
-            _unlock(descriptor, path)
+            is_deleted = False
+            if descriptor is not None:
+                with suppress(OSError):
+                    os.unlink(path)
+                    is_deleted = True
+                # A data loader that was forked meanwhile shares the descriptor, so closing would not unlock.
+                with suppress(OSError):
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+                with suppress(OSError):
+                    os.close(descriptor)
+            if not is_deleted:  # A mounted bucket deletes no file that is open for writing.
+                with suppress(OSError):
+                    os.unlink(path)
 
 
 def _lock(descriptor: int, path: str) -> bool:
@@ -154,22 +166,6 @@ def _lock(descriptor: int, path: str) -> bool:
     is_same = os.path.sameopenfile(descriptor, current)
     os.close(current)
     return is_same
-
-
-def _unlock(descriptor: int | None, path: str) -> None:
-    is_deleted = False
-    if descriptor is not None:
-        with suppress(OSError):
-            os.unlink(path)
-            is_deleted = True
-        # A data loader that was forked meanwhile shares the descriptor, so closing would not unlock.
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        with suppress(OSError):
-            os.close(descriptor)
-    if not is_deleted:  # A mounted bucket deletes no file that is open for writing.
-        with suppress(OSError):
-            os.unlink(path)
 
 
 def _looked_up(call: Callable[[str], T], path: str) -> T:

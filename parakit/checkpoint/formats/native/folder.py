@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -98,8 +98,13 @@ def begin(storage: Storage, *, overwrite: bool, fsync: bool) -> Begun:
     save_id = secrets.token_hex(8)  # Not from `random`: a seeded script would repeat it.
     with writing(storage):
         is_new = not _check_writable(storage, overwrite)
-        storage.make_folder(fsync=fsync)
-        return Begun(save_id, is_new, storage.can_seek_back(f"{MANIFEST}.{save_id}.tmp"))
+        begun = Begun(save_id, is_new, False)
+        try:
+            storage.make_folder(fsync=fsync)
+            return begun._replace(seeks_back=storage.can_seek_back(f"{MANIFEST}.{save_id}.tmp"))
+        except BaseException:
+            discard(storage, begun)
+            raise
 
 
 def _check_writable(storage: Storage, overwrite: bool) -> list[str]:
@@ -131,17 +136,28 @@ def _looks_like_a_manifest(storage: Storage) -> bool:
         return f'"{FORMAT}"'.encode() in reader.read(0, min(reader.size(), 64))
 
 
-def commit(storage: Storage, begun: Begun, manifest: Manifest, *, overwrite: bool, fsync: bool) -> None:
+def commit(
+    storage: Storage,
+    begun: Begun,
+    manifest: Manifest,
+    *,
+    overwrite: bool,
+    fsync: bool,
+    on_entry: Callable[[], object] = lambda: None,
+) -> None:
     """Makes the files of a save the checkpoint, in one atomic step, and then deletes the stale ones.
 
-    If it fails or is interrupted, it deletes the new files, unless the commit may have taken place.
+    If it fails or is interrupted, it deletes the new files, unless the commit may have taken place. It calls
+    `on_entry` once it has taken that duty over from the caller.
     """
-    may_have_swapped = False
+    may_have_swapped, stale = False, list[str]()
     try:
+        on_entry()
         data = encode_manifest(manifest)
         decode_manifest(data, "The new manifest")  # Never replace a checkpoint by one that won't open.
         with writing(storage), storage.locked(_LOCK):
             present = _check_complete(storage, manifest)
+            stale = sorted(set(present) - {_LOCK, *(file.name for file in manifest.files)})
             try:
                 if MANIFEST in present and not overwrite:
                     raise FileExistsError
@@ -152,14 +168,16 @@ def commit(storage: Storage, begun: Begun, manifest: Manifest, *, overwrite: boo
                 raise CheckpointError(
                     f"Another job saved to {storage.location} meanwhile; its files stay."
                 ) from None
-            stale = set(present) - {_LOCK, *(file.name for file in manifest.files)}
             if MANIFEST not in present and (count := sum(map(is_data_file, stale))):
                 announce_deletion(storage, count)
-            remove_ours(storage, sorted(stale))
-    except BaseException:
+            remove_ours(storage, stale)
+    except BaseException as error:
         # The swap may have happened before the error, or may yet happen in an object store.
         if not may_have_swapped or (storage.is_local and not _may_be_committed(storage, begun.save_id)):
             discard(storage, begun)
+        elif isinstance(error, KeyboardInterrupt):
+            with suppress(OSError, CheckpointError):
+                sweep(storage, stale, after=begun.save_id)
         raise
 
 
@@ -199,17 +217,19 @@ def _may_be_committed(storage: Storage, save_id: str) -> bool:
 def discard(storage: Storage, begun: Begun, names: Iterable[str] | None = None) -> None:
     """Deletes the files of a save that will never be committed: all, or those with these names."""
     with suppress(OSError):
-        remove_ours(storage, names or [name for name in storage.entries() if begun.save_id in name])
+        found = [name for name in storage.entries() if begun.save_id in name] if names is None else names
+        remove_ours(storage, found)
         if begun.is_new:
             storage.remove_folder()
 
 
-def sweep(storage: Storage, names: Collection[str]) -> None:
-    """Deletes those of these files that a killed overwrite left beside a checkpoint."""
+def sweep(storage: Storage, names: Collection[str], *, after: str | None = None) -> None:
+    """Deletes those of these files that are not the checkpoint's; with `after`, only if it is that save."""
     with storage.locked(_LOCK):
         # Not read_manifest: after an interrupted commit, a temporary file is all that there is.
         manifest = decode_manifest(_read_whole(storage, MANIFEST), MANIFEST)
-        remove_ours(storage, set(names) - {_LOCK, *(file.name for file in manifest.files)})
+        if after in (None, manifest.save_id):
+            remove_ours(storage, set(names) - {_LOCK, *(file.name for file in manifest.files)})
 
 
 def remove_ours(storage: Storage, paths: Iterable[str]) -> None:

@@ -9,6 +9,10 @@ WAITS_FOR_LATE_RANKS = [
     f"parakit.cluster.controller.job.{name}" for name in ("_GRACE_SECONDS", "_GATE_SECONDS")
 ]
 WAITS_FOR_LATE_RANKS += ["parakit.cluster.controller.hub._KEEPER_SECONDS"]
+WAITS_FOR_LATE_RANKS += ["parakit.cluster.controller.prompts._GATHERING_SECONDS"]
+WAITS_FOR_LATE_RANKS += [
+    f"parakit.cluster.controller.session.{name}_SECONDS" for name in ("_PROBE", "_BUSY_PROBE")
+]
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +31,24 @@ def cluster(shared_cluster, monkeypatch):
     if spoilt or shared_cluster.world_size != 4:
         shared_cluster.restart(4)
     return shared_cluster
+
+
+@pytest.fixture
+def typing(monkeypatch):
+    """Takes the lines to type at the coming prompts, and returns a list that will hold those prompts."""
+
+    def type_lines(*lines):
+        prompts, left = [], list(lines)
+
+        def read(prompt):
+            prompts.append(prompt)
+            line = left.pop(0) if left else "quit"
+            return line() if callable(line) else line
+
+        monkeypatch.setattr("builtins.input", read)
+        return prompts
+
+    return type_lines
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A real Jupyter kernel, as a notebook drives it."""
 
 import os
+import re
 import sys
 import time
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ class Cell:
 
     id: str
     messages: list = field(default_factory=list)
+    prompts: list = field(default_factory=list)
 
     def of(self, kind):
         return [message["content"] for message in self.messages if message["msg_type"] == kind]
@@ -63,8 +65,8 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
 
-    def start(self, source):
-        return Cell(self.client.execute(source, stop_on_error=False))
+    def start(self, source, allow_stdin=False):
+        return Cell(self.client.execute(source, stop_on_error=False, allow_stdin=allow_stdin))
 
     def follow(self, cell, until=None):
         """Reads a cell's messages until the condition holds or, with none, until the cell ends."""
@@ -82,6 +84,27 @@ class Kernel:
         assert not cell.error, cell.error
         return cell
 
+    def converse(self, source, *lines):
+        """Runs a cell and types these lines at its prompts. A function among them is called instead."""
+        cell = self.start(source, allow_stdin=True)
+        for line in lines:
+            cell.prompts.append(self.client.get_stdin_msg(timeout=PATIENCE)["content"]["prompt"])
+            line() if callable(line) else self.client.input(line)
+        return self.follow(cell)
+
+    def reply_to(self, request):
+        while (message := self.client.get_shell_msg(timeout=PATIENCE))["parent_header"]["msg_id"] != request:
+            pass
+        return message["content"]
+
+    def complete(self, code):
+        """The texts that Tab would make of this one."""
+        reply = self.reply_to(self.client.complete(code))
+        return [code[: reply["cursor_start"]] + match for match in reply["matches"]]
+
+    def help(self, code):
+        return plain(self.reply_to(self.client.inspect(code))["data"].get("text/plain", ""))
+
     def fail(self, source):
         """The error of a cell that must fail."""
         error = self.follow(self.start(source)).error
@@ -94,6 +117,11 @@ class Kernel:
     def __exit__(self, *_):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+
+
+def plain(text):
+    """Without colours."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
 
 
 def wait_until(condition):

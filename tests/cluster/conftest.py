@@ -28,7 +28,8 @@ def cluster(shared_cluster, monkeypatch):
         monkeypatch.setattr(name, PATIENCE / 2)
     # Where torch cannot reset FSDP2, a model left by an earlier test would turn a repair into a refusal.
     spoilt = shared_cluster.status().refusal or not hasattr(FSDPModule, "reset_iter_state")
-    if spoilt or shared_cluster.world_size != 4:
+    is_busy = set(shared_cluster.status().states.values()) != {"idle"}  # after a test that failed
+    if spoilt or is_busy or shared_cluster.world_size != 4:
         shared_cluster.restart(4)
     return shared_cluster
 

@@ -62,6 +62,28 @@ def test_a_notebook_attaches_to_two_agents(kernel, tmp_path):
                 agent.terminate()
 
 
+@pytest.mark.slow
+def test_a_restart_after_a_lost_host_says_so_at_once_and_the_next_one_waits(tmp_path):
+    address, secret = f"127.0.0.1:{free_port()}", secret_file(tmp_path / "secret", "a" * 32)
+    command = [sys.executable, "-m", "parakit.cluster", address, "--secret-file", secret]
+    environment = {**os.environ, "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    hosts = [subprocess.Popen(command, env=environment)]
+    try:
+        with pk.Cluster.attach(1, address, secret_file=secret, timeout=10 * PATIENCE, device="cpu") as far:
+            hosts[0].kill()
+            wait_until(lambda: far.status().refusal)
+            with pytest.raises(pk.ParakitError, match=r"Cannot restart rank 0: .* run again: torchrun"):
+                far.restart()
+            hosts.append(subprocess.Popen(command, env=environment))
+            far.restart()
+            assert far.pull("world_size") == [1]
+    finally:
+        for host in hosts:
+            host.kill()
+            host.wait()
+
+
 def call_when_listening(port, secret, hello):
     channels = []
 

@@ -73,7 +73,7 @@ def test_stepping_ends_with_the_cell_and_never_enters_the_cluster(cluster, typin
     asked, text = len(prompts), plain(capsys.readouterr().out)
     cluster.execute("x = 1\nx", ranks=0)
     assert (len(prompts), "shown" in text, "parakit" in text) == (asked, True, False)
-    assert asked < 5
+    assert asked < 5, text
 
 
 def test_skip_counts_the_calls(cluster, typing, capsys):
@@ -102,7 +102,7 @@ def test_quitting_stops_the_cell_before_any_rank_steps(cluster, typing, monkeypa
         return "q"
 
     typing(think_then_quit)
-    with pytest.raises(pk.RankError, match="^Interrupted") as caught:
+    with pytest.raises(pk.RankError, match=r"^Interrupted") as caught:
         cluster.execute("w.sum().backward(); dist.all_reduce(w.grad)\nif rank == 1: breakpoint()\nsgd.step()")
     assert (caught.value.needs_restart, cluster.pull("w.item()")) == (False, [1] * 4)
 

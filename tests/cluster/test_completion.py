@@ -95,9 +95,8 @@ def test_a_busy_rank_answers(kernel, tmp_path):
 
 def test_a_rank_that_cannot_answer_is_not_waited_for(kernel):
     kernel.run("pid = cluster.pull('__import__(\"os\").getpid()')[0]; import os, signal")
-    kernel.run(
-        "import parakit.cluster.controller.session as s; kept, s._BUSY_PROBE_SECONDS = s._BUSY_PROBE_SECONDS, 0.1"
-    )
+    kernel.run("import parakit.cluster.controller.session as s; kept = s._BUSY_PROBE_SECONDS")
+    kernel.run("s._BUSY_PROBE_SECONDS = 0.1")
     kernel.run("os.kill(pid, signal.SIGSTOP); cluster.execute('pass', ranks=0, wait=False)")
     try:
         assert kernel.complete("%%ranks 0\nnetw") == []

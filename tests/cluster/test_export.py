@@ -20,7 +20,7 @@ TRAINING = [
     "optimizer = torch.optim.AdamW(model.parameters(), **options)\nlosses = []\ntorch.manual_seed(rank);",
     "def train(steps):\n    for _ in range(steps):\n"
     "        loss = (model(torch.randn(8, 4)) - 1).square().mean()\n"
-    "        loss.backward(); optimizer.step(); optimizer.zero_grad()\n        losses.append(loss.item())\n"
+    "        loss.backward(); optimizer.step(); optimizer.zero_grad()\n        losses.append(loss.item()); pk.log(loss=loss)\n"
     "training.run(train, 4)",
     "%%ranks 1\nprint('losses', losses)",
     "training.close()",
@@ -62,7 +62,8 @@ def test_the_script_gives_the_notebooks_losses_under_torchrun(kernel, tmp_path):
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE)
     assert ended.returncode == 0, ended.stderr
     assert len(json.loads(in_notebook)) == 4
-    assert json.loads(ended.stdout.partition("losses")[2]) == json.loads(in_notebook)
+    assert json.loads(ended.stdout.partition("losses")[2].partition("]")[0] + "]") == json.loads(in_notebook)
+    assert f"[rank 1] step=3 loss={json.loads(in_notebook)[3]:.6g}\n" in ended.stdout
 
 
 def test_subsets_keep_their_strings_and_failed_cells_are_left_out(exported):
@@ -117,12 +118,54 @@ def test_a_restart_begins_another_part(exported):
         ("%timeit c.run(step)", "inside a function or a magic"),
         ("def go(ranks):\n    ranks.run(print)\ngo(c)", "inside a function"),
         ("def go():\n    c.execute('a = 1')\ndef twice():\n    go(); go()\ntwice()", "inside a function"),
+        ("c.pause()\nc.push({'lr': 1})", "while an earlier cell is paused"),
+        ("c.stop()", "ends a loop from outside"),
         ("print(1)", "runs nothing on ranks"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(exported, cell, message):
     with pytest.raises(pk.ParakitError, match=message):
         exported("c = pk.Cluster(2)", cell)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_notebook_with_a_byte_order_mark_is_exported(tmp_path, encoding):
+    cells = [{"cell_type": "code", "source": "%%ranks\nname = 'Zoë'"}]
+    (tmp_path / "n.ipynb").write_text(json.dumps({"cells": cells}, ensure_ascii=False), encoding=encoding)
+    pk.export_script(tmp_path / "n.ipynb", tmp_path / "n.py")
+    assert "\nname = 'Zoë'\n" in (tmp_path / "n.py").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus", "device", "backend", "warns"),
+    [
+        ("", 2, "cuda:0", "cpu:gloo,cuda:nccl", False),
+        (", device='cpu'", 2, "cpu", "gloo", False),
+        (", share_gpu=True", 2, "cuda:0", "cpu:gloo,cuda:nccl", False),
+        (", share_gpu=True", 1, "cpu", "gloo", True),
+    ],
+)
+def test_the_script_picks_a_backend_that_runs(
+    tmp_path, monkeypatch, capsys, options, gpus, device, backend, warns
+):
+    notebook = save_notebook(tmp_path / "n.ipynb", [f"pk.Cluster(2{options})", "%%ranks\npass"])
+    pk.export_script(notebook, tmp_path / "n.py")
+    started, variables = [], {}
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
+    monkeypatch.setattr("torch.distributed.init_process_group", started.append)
+    exec((tmp_path / "n.py").read_text().partition("rank, world_size =")[0], variables)
+    assert (str(variables["device"]), started, "on the CPU" in capsys.readouterr().err) == (
+        device,
+        [backend],
+        warns,
+    )
+
+
+def test_looking_around_is_left_out(exported):
+    assert exported("%%ranks --no-wait\na = 1", "%%ranks\na?", "%%ranks 1\n%debug", "%debug") == {"a": 1}
 
 
 def test_an_existing_script_is_kept(tmp_path):

@@ -76,9 +76,7 @@ def test_a_partial_dtensor_is_refused_and_a_whole_one_logged(cluster):
     with pytest.raises(pk.RankError, match="holds only a part"):
         cluster.execute("pk.log(loss=part)")
     cluster.metrics(clear=True)
-    cluster.execute(
-        "from torch.distributed.tensor import Replicate as R; pk.log(loss=part.redistribute(placements=[R()]))"
-    )
+    cluster.execute("pk.log(loss=part.redistribute(placements=[torch.distributed.tensor.Replicate()]))")
     assert cluster.metrics()["loss"].tolist() == [8] * 4
 
 

@@ -54,7 +54,7 @@ def test_debug_stays_in_the_notebook_after_an_error_there(kernel):
     kernel.fail(f"%%ranks{FAILING}")
     kernel.fail("def here(secret): 1 / 0\nhere(41)")
     cell = kernel.converse("%debug", "secret + 1", "q")
-    assert (cell.prompts, plain(cell.stdout).endswith("42\n")) == (["ipdb> "], True)
+    assert (cell.prompts, plain(cell.stdout).endswith("42\n")) == (["ipdb> "] * 2, True)
 
 
 def test_a_shipped_function_is_shown_under_its_cells_name(kernel):
@@ -87,7 +87,7 @@ def test_a_frame_that_is_not_there_is_refused_and_loses_none(failed):
 def test_a_rank_that_did_not_fail_has_no_frames(cluster):
     with pytest.raises(pk.RankError):
         cluster.execute("1 / 0", ranks=1)
-    with pytest.raises(pk.ParakitError, match="no frames on rank 0.*Choose from rank 1"):
+    with pytest.raises(pk.ParakitError, match=r"no frames on rank 0.*Choose from rank 1"):
         cluster.debug(0)
 
 

@@ -32,9 +32,7 @@ TRAIN = "train([rank], dist.all_reduce, 0.002)"
 @pytest.fixture
 def training(cluster):
     cluster.execute(SETUP)
-    yield cluster
-    if set(cluster.status().states.values()) != {"idle"}:
-        cluster.restart()
+    return cluster
 
 
 def alone(*stretches):
@@ -91,12 +89,24 @@ def test_a_mistake_during_a_pause_costs_nothing(training):
 
 def test_a_loop_without_an_optimizer_is_not_paused_and_goes_on(training, tmp_path):
     training.execute(f"import os\nwhile not os.path.exists('{tmp_path}/go'): time.sleep(0.01)", wait=False)
-    with pytest.raises(pk.ParakitError, match="did not all end an optimizer step within 0.1 s"):
+    with pytest.raises(pk.ParakitError, match=r"did not all end an optimizer step within 0.1 s"):
         training.pause(0.1)
     (tmp_path / "go").touch()
     assert training.pause() is None
     with pytest.raises(pk.ParakitError, match="No cell is running"):
         training.pause()
+
+
+def test_a_step_with_a_call_still_open_is_not_paused_at(training):
+    code = """
+        token = torch.zeros(1)
+        receiving = dist.irecv(token, 1) if rank == 0 else None
+        last = 30; train([rank], dist.all_reduce, 0.001)
+        dist.send(token, 0) if rank == 1 else receiving and receiving.wait()
+        last = 10**9; train([rank], dist.all_reduce, 0.001)
+    """
+    training.execute(code, wait=False)
+    assert training.stop() > 30
 
 
 def test_stacks_and_memory_of_a_running_cell(training, tmp_path):

@@ -40,6 +40,7 @@ class Changes(NamedTuple):
     copies: dict[Any, Counter[Any]]
     shards: dict[Any, Counter[str]]
     draws: tuple[Any, Any] = (None, None)
+    gpu_draws: tuple[Any, Any] = (None, None)
 
 
 class Outcome(NamedTuple):

@@ -87,6 +87,9 @@ class RankShell(InteractiveShell):
         if force:
             self.open_post_mortem()
 
+    def init_prompts(self) -> None:
+        """Sets no sys.ps1, by which Lightning would take a rank for a notebook and refuse strategy="ddp"."""
+
     def enable_gui(self, gui: Any = None) -> None:
         """Inline figures ask for an event loop, and need none."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import inspect
+import keyword
 import re
 from typing import Any
 
 from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.utils.tokenutil import token_at_cursor
+from IPython.core.oinspect import OInfo
 from torch import Tensor, nn
 
 from parakit.cluster.protocol.debugging import Completions
@@ -19,6 +20,7 @@ _PATH = r"""[^\W\d]\w*(?:\.\w+|\[(?:-?\d+|'[^'\n]*'|"[^"\n]*")\])*"""
 _NOT_AFTER = r"""(?<![\w.)\]'"/])"""
 _ATTRIBUTE = re.compile(rf"{_NOT_AFTER}({_PATH})\.(\w*)\Z")
 _NAME = re.compile(rf"{_NOT_AFTER}({_PATH})\Z")
+_BRACKETS = re.compile(r"""[()]|'[^'\n]*'|"[^"\n]*"|#.*""")  # with the strings and comments to skip
 _IMPORT = re.compile(r"\s*(import|from)\s")
 _CONTAINERS = (
     list,
@@ -43,29 +45,40 @@ def complete(shell: InteractiveShell, code: str, cursor: int) -> Completions:
         names = [name for name in dir(owner) if name.startswith(begun) and (begun or name[:1] != "_")]
         matches = {name: _kind(owner, name) for name in sorted(names) if name.isidentifier()}
         return Completions(cursor - len(begun), matches)
+    if found and found[1].partition(".")[0] in shell.user_ns:  # Finding out would take a computation.
+        return Completions(cursor, {})
     with provisionalcompleter():  # For plain names, keywords, imports, keys and paths.
         others = list(rectify_completions(code, shell.Completer.completions(code, cursor)))
     return Completions(others[0].start if others else cursor, {each.text: each.type for each in others})
 
 
 def explain(shell: InteractiveShell, code: str, cursor: int, detail: int) -> dict[str, str] | None:
-    word_end = cursor + len(re.split(r"\W", code[cursor:], maxsplit=1)[0])
-    at_cursor = _NAME.search(code[:word_end].removesuffix("(")[-500:])
-    # Inside a call's brackets IPython names the function.
-    token = token_at_cursor(code, cursor)
-    name = at_cursor[1] if at_cursor and (not token or at_cursor[1].endswith(token)) else token
+    name = _name_at(code, cursor)
     owner = name.rpartition(".")[0]
-    if not name or _look_up(shell, owner or name) is _UNKNOWN:
-        return None
-    if (value := _look_up(shell, name)) is _UNKNOWN:  # A property is explained, not run.
+    if (value := _look_up(shell, name)) is _UNKNOWN and _look_up(shell, owner) is not _UNKNOWN:
+        # A property is explained, not run.
         value = inspect.getattr_static(_look_up(shell, owner), name.rpartition(".")[2], _UNKNOWN)
     if value is _UNKNOWN:
         return None
     # IPython finds objects by name only, and would run properties on its way to this one.
+    found = OInfo(ismagic=False, isalias=False, found=True, namespace=None, parent=None, obj=value)
     pages: list[Any] = []
     with shell.paging_to(pages.append):  # type: ignore[attr-defined]
-        shell.inspector.pinfo(value, name, detail_level=detail, enable_html_pager=False)
+        shell.inspector.pinfo(value, name, info=found, detail_level=detail, enable_html_pager=False)
     return pages[0] if pages else None
+
+
+def _name_at(code: str, cursor: int) -> str:
+    """The function in whose brackets the cursor is, as in IPython; or else the name that it touches."""
+    opened = []
+    for bracket in _BRACKETS.finditer(code[:cursor]):
+        if bracket[0] == "(":
+            opened.append(bracket.start())
+        elif bracket[0] == ")" and opened:
+            opened.pop()
+    word_end = cursor + len(re.split(r"\W", code[cursor:], maxsplit=1)[0])
+    names = (_NAME.search(code[max(0, end - 500) : end]) for end in [*reversed(opened), word_end])
+    return next((found[1] for found in names if found and not keyword.iskeyword(found[1])), "")
 
 
 def _look_up(shell: InteractiveShell, path: str) -> Any:

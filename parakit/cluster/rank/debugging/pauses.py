@@ -28,9 +28,10 @@ class Pauses:
     there has them all at the same step, and the next batch not yet drawn.
     """
 
-    def __init__(self, link: Link, park: Callable[[int], bool]) -> None:
+    def __init__(self, link: Link, report_calls: Callable[[], None], park: Callable[[int], bool]) -> None:
         """`park` returns once the user wants to go on, or with False, to end the cell."""
         self._link, self._park, self._verdicts = link, park, link.inbox(PauseVerdict)
+        self._report_calls = report_calls
         self.is_parked = self._wanted = False
         self.begin_cell(pausable=False)
         link.on(PauseWanted, self._on_wanted)
@@ -59,6 +60,7 @@ class Pauses:
             return
         self._stepped.append(known)
         if self._wanted and self._stepped == self._stepped_before and not self._link.is_forked:
+            self._report_calls()
             self._link.send(AtStepEnd(self._step))
             if self._verdicts.get().pause:
                 self._pause()

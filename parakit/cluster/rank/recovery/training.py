@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from parakit.cluster.protocol.messages import Changes, Gate, GateAnswer, Phase
 from parakit.cluster.rank.collectives.operations import Operations
 from parakit.cluster.rank.interrupts import Interrupts, atomic
 from parakit.cluster.rank.link import Link
-from parakit.cluster.rank.recovery.samples import Mark, digest
+from parakit.cluster.rank.recovery.randomness import RandomMark
+from parakit.cluster.rank.recovery.samples import Mark
 from parakit.cluster.rank.recovery.unwatched import codes_in
 from parakit.cluster.rank.recovery.updates import (
     GradientEdits,
@@ -45,7 +45,7 @@ class Training:
         self._counts: Counter[str] = Counter()
         self._by_hand, self._edits = HandUpdates(self._counts), GradientEdits()
         self._parameters, self._passes = ParameterEdits(), 0
-        self._mark_random_state()
+        self._random = RandomMark()
 
     def begin(self, *, runs_code: bool) -> None:
         self._counts.clear()
@@ -54,7 +54,7 @@ class Training:
         self._parameters.mark()
         self._edits.mark()
         if runs_code:
-            self._mark_random_state()
+            self._random = RandomMark()
 
     def progress(self, error: BaseException | None) -> dict[str, int]:
         self._by_hand.count()
@@ -62,8 +62,8 @@ class Training:
 
     def changes(self) -> Changes:
         """What has changed since the last optimizer step. It takes a while, so it is asked after a fault."""
-        draws = (torch.initial_seed(), digest(self._random_state)), digest(torch.get_rng_state())
-        return self._parameters.changes(self._edits.parameters())._replace(draws=draws)
+        changes = self._parameters.changes(self._edits.parameters())
+        return changes._replace(**dict(zip(("draws", "gpu_draws"), self._random.draws(), strict=False)))
 
     def phase(self, error: BaseException | None) -> Phase:
         """The part of a step that was broken off, if any."""
@@ -73,13 +73,7 @@ class Training:
 
     def rewind_random_state(self) -> None:
         """Ranks that stopped at different points have drawn different amounts; dropout needs them alike."""
-        if torch.initial_seed() == self._seed:
-            torch.set_rng_state(self._random_state)
-        else:
-            torch.default_generator.manual_seed(torch.initial_seed())
-
-    def _mark_random_state(self) -> None:
-        self._seed, self._random_state = torch.initial_seed(), torch.get_rng_state()
+        self._random.rewind()
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -134,7 +128,7 @@ class Training:
             if not in_backward():  # There each parameter has an optimizer of its own.
                 self._by_hand.after_step()
                 self._parameters.mark()
-            self._mark_random_state()
+            self._random = RandomMark()
 
     # A call that was broken off halfway could be counted neither as made nor as not made.
     @atomic

@@ -20,7 +20,8 @@ TRAINING = [
     "optimizer = torch.optim.AdamW(model.parameters(), **options)\nlosses = []\ntorch.manual_seed(rank);",
     "def train(steps):\n    for _ in range(steps):\n"
     "        loss = (model(torch.randn(8, 4)) - 1).square().mean()\n"
-    "        loss.backward(); optimizer.step(); optimizer.zero_grad()\n        losses.append(loss.item()); pk.log(loss=loss)\n"
+    "        loss.backward(); optimizer.step(); optimizer.zero_grad()\n"
+    "        losses.append(loss.item()); pk.log(loss=loss)\n"
     "training.run(train, 4)",
     "%%ranks 1\nprint('losses', losses)",
     "training.close()",

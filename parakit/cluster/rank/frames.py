@@ -51,7 +51,7 @@ def serves_the_user(frame: FrameType) -> bool:
     for each in stack(frame):
         if each.f_code.co_filename.startswith((_CLUSTER, _IPYTHON)):
             return False
-        if is_shown(each):
+        if is_shown(each) and each.f_code.co_filename != "<string>":  # Such as a NamedTuple's constructor.
             return True
     return False
 

@@ -22,10 +22,18 @@ export function createStatus() {
   const show = () => (fill(element, gone ? GONE : late.size > 0 && WAITING).hidden = !gone && !late.size);
 
   /** `ask`, with the line on show for as long as its answer is late. */
-  const awaiting =
-    (ask) =>
-    (...question) =>
-      ifSlow(ask(...question), () => (late.add(question), show())).finally(() => (late.delete(question), show()));
+  function awaiting(ask) {
+    return (...question) => {
+      const answer = ifSlow(ask(...question), () => {
+        late.add(question);
+        show();
+      });
+      return answer.finally(() => {
+        late.delete(question);
+        show();
+      });
+    };
+  }
 
   function loseKernel() {
     gone = true;

@@ -1,9 +1,10 @@
 // In JupyterLab an explorer's output is a picture whose data ends in the widget's id: see stills.py.
 // This lays a live view over each such picture, and keeps the stored picture as last edited.
 
-import { html } from "./dom.js";
+import { count, html } from "./dom.js";
 
 const QUIET_MS = 300;
+const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
 
 /** `createView` makes an explorer. It goes beside the picture, where a new picture does not disturb it. */
 export function coverStills(id, createView) {
@@ -44,11 +45,12 @@ export function coverStills(id, createView) {
  * The kernel updates the outputs itself, but a page that was reloaded no longer knows which they are.
  */
 export function stillKeeper(id, notebook, request) {
+  const isStill = ({ data }) => data["image/png"]?.endsWith?.(id) && !(WIDGET_VIEW in data);
   const places = () =>
     [...(notebook?.cells ?? [])].flatMap(({ outputs }) =>
-      Array.from({ length: outputs?.length ?? 0 }, (_, place) => [outputs, place]).filter(
-        ([, place]) => outputs.get(place).data["image/png"]?.endsWith?.(id),
-      ),
+      count(outputs?.length ?? 0)
+        .filter((place) => isStill(outputs.get(place)))
+        .map((place) => [outputs, place]),
     );
 
   async function store() {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -157,14 +157,15 @@ class Explorer(anywidget.AnyWidget):
             selection = complete(self._survey, {"tensor": tensor, "side": side, "rank": rank})
         except ShardingError:
             selection = complete(self._survey, {"tensor": tensor if tensor in self._survey.specs else None})
+        # The picture goes first, so that a plan on the screen is one that a save would store.
         with self.hold_sync():
             self._opening = self._open(selection)
             self.selection = selection
-        self._stills.refresh()
+            self._stills.refresh()
 
     def _follow_selection(self, _change: Any) -> None:
-        # The page asks for a picture once its clicks pause, and `_redraw` draws one after sending the plan.
-        if "selection" not in self._property_lock and not self._holding_sync:
+        # A locked property was set by the page, which asks for a picture once its clicks pause.
+        if "selection" not in self._property_lock:
             self._stills.refresh()
 
     def _open(self, selection: dict[str, Any]) -> dict[str, Any]:
@@ -204,10 +205,14 @@ class Explorer(anywidget.AnyWidget):
 
         Only the field that was `entered` can fail: a mistake that was left in the other is dropped.
         """
+
+        def unless_entered(field: str) -> AbstractContextManager[None]:
+            return nullcontext() if field == entered else suppress(ShardingError)
+
         what_if = self._what_if
-        with suppress(*[ShardingError] * (entered != "mesh")):
+        with unless_entered("mesh"):
             what_if = what_if if mesh is None else self._with_mesh(what_if, mesh)
-        with suppress(*[ShardingError] * (entered != "layout")):
+        with unless_entered("layout"):
             if layout is not None:
                 return self._apply(self._with_layout(what_if, tensor, layout, scope))
         return self._apply(what_if)

@@ -127,7 +127,8 @@ def test_an_edit_from_a_later_cell_reaches_the_saved_picture(session):
 def test_after_a_restart_it_says_so_and_reopens_as_the_picture_that_was_last_edited(session):
     root = session.root
     enter(root, "Target mesh", "dp=5")
-    session.page.wait_for_function(f"JSON.stringify({NOTEBOOK}.model.toJSON()).includes('→ dp=5')")
+    expect(root.locator(".pk-meshes")).to_have_text("dp=2 × tp=2→dp=5")
+    assert_shows(session.save(), pk.Mesh(dp=5), None)
     expect(root.get_by_label("Target mesh")).to_be_focused()
     session.click_and_wait_for_still(0.5)
     expect(session.still).to_be_hidden()

@@ -49,3 +49,8 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 def default_store() -> dist.Store:
     """The key-value store of the default process group."""
     return distributed_c10d._get_default_store()
+
+
+def caches_plans(planner: object) -> bool:
+    """Whether a DCP planner reuses its plan from save to save, with all that a writer has put into it."""
+    return bool(getattr(planner, "_enable_plan_caching", False))

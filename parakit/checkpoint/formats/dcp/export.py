@@ -24,7 +24,7 @@ _Path = tuple[str | int, ...]
 def write_dcp(export: Export, destination: Destination) -> None:
     """One file for each rank of the layouts. The names are new, so `.metadata` alone commits them."""
     leaves: dict[str, tuple[_Path, Any]] = {}
-    for path, leaf in _flatten(export.tree, ()):
+    for path, leaf in flatten(export.tree, ()):
         if leaves.setdefault(name := ".".join(map(str, path)), (path, leaf))[1] is not leaf:
             raise CheckpointError(f"DCP cannot hold two entries with the dotted name {name!r}. Exclude one.")
     ties = export.specs.ties
@@ -79,11 +79,11 @@ class _DataFile:
         )
 
 
-def _flatten(node: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+def flatten(node: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
     """The entries that `dcp.load` looks for when it is given a state of this form."""
     if isinstance(node, dict) or _is_opened_list(node):
         for key, child in children(node):
-            yield from _flatten(child, (*path, str(key) if isinstance(node, dict) else key))
+            yield from flatten(child, (*path, str(key) if isinstance(node, dict) else key))
     else:
         yield path, node
 

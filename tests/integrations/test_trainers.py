@@ -1,0 +1,104 @@
+"""Lightning on a cluster's ranks, and Hugging Face's Trainer on a sharded model."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import parakit as pk
+from tests.checkpoint.helpers import assert_same
+
+SET_UP = """
+import lightning as L
+
+class Regression(L.LightningModule):
+    def __init__(self, seed):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(seed)
+        self.layer = torch.nn.Linear(3, 1).double()
+
+    def training_step(self, batch):
+        return (self.layer(batch) - 1).square().mean()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])]
+
+def fit(seed, epochs, folder, resume=None):
+    model, rows = Regression(seed), torch.arange(12.0).double().view(4, 3)
+    trainer = L.Trainer(
+        strategy="ddp", devices=world_size, accelerator="cpu",
+        plugins=[pk.lightning_checkpoint_io(fsync=False)],
+        max_epochs=epochs, default_root_dir=folder, logger=False, enable_progress_bar=False,
+    )
+    trainer.fit(model, torch.utils.data.DataLoader(rows, batch_size=2), ckpt_path=resume)
+    return model.layer.state_dict()
+"""
+
+
+def plain_run(epochs):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(3, 1).double()
+    optimizer = torch.optim.Adam(layer.parameters(), lr=0.1)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    for _ in range(epochs):
+        optimizer.zero_grad()
+        (layer(torch.arange(12.0).double().view(4, 3)) - 1).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+    return layer.state_dict()
+
+
+@pytest.fixture(scope="module")
+def lightning_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lightning")
+    with pk.Cluster(2) as cluster:
+        cluster.execute(f"{SET_UP}\nfolder = {str(folder)!r}\nfirst = fit(0, 2, folder)")
+        kept = sorted(folder.glob("checkpoints/*"))
+        saved = pk.load(kept[0])
+        cluster.execute(f"resumed = fit(1, 5, folder, {str(kept[0])!r})")
+        return {"kept": kept, "saved": saved, **{name: cluster.pull(name) for name in ("first", "resumed")}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("run", "epochs"), [("first", 2), ("resumed", 5)])
+def test_lightnings_ddp_on_ranks_trains_and_resumes_as_one_process_does(lightning_run, run, epochs):
+    torch.testing.assert_close(lightning_run[run], [plain_run(epochs)] * 2)
+
+
+@pytest.mark.slow
+def test_lightning_saves_parakit_checkpoints_and_removes_old_ones(lightning_run):
+    assert [path.name for path in lightning_run["kept"]] == ["epoch=1-step=2.ckpt"]
+    saved = lightning_run["saved"]
+    assert (saved["global_step"], saved["hyper_parameters"]) == (2, {"seed": 0})
+    assert_same(saved["state_dict"]["layer.weight"], lightning_run["first"][0]["weight"])
+
+
+@pytest.mark.slow
+def test_the_name_imports_no_lightning_and_suits_the_older_package():
+    code = """
+import sys, parakit as pk
+make = pk.lightning_checkpoint_io
+assert not [name for name in sys.modules if name.startswith(("lightning", "pytorch_lightning"))]
+from lightning_fabric.plugins import CheckpointIO
+assert isinstance(make(), CheckpointIO) and "lightning" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=200)
+
+
+def test_hugging_faces_trainer_refuses_a_sharded_model_and_names_the_way(tmp_path, run_ranks):
+    def train():
+        from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+        config = LlamaConfig(
+            vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+        )
+        for model in LlamaForCausalLM(config), torch.nn.Linear(2, 2):
+            sharded = pk.shard(model, pk.auto_plan(model, pk.Mesh(dp=2)))
+            with pytest.raises(pk.ShardingError, match=r"Trainer cannot train.*pk\.forward_backward"):
+                Trainer(sharded, TrainingArguments(tmp_path, use_cpu=True))
+        return True
+
+    assert run_ranks(2, train) == [True, True]

@@ -12,7 +12,7 @@ BENCHMARKS ?= planning checkpoint formats training embeddings cluster explorer
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup lab demo test test-fast lint test-python test-notebooks test-s3 test-installs test-conda \
-	test-versions soak bench record browser
+	test-versions test-gpu test-zoo soak bench record browser
 
 setup: $(READY)
 
@@ -48,6 +48,13 @@ test-notebooks: setup
 
 test-s3: setup
 	$(BIN)/pytest -q -m s3
+
+# It installs nothing, since a GPU machine has its own torch and may have no network.
+test-gpu:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tests.gpu
+
+test-zoo: setup
+	$(BIN)/python -m tests.zoo
 
 test-installs: setup
 	$(BIN)/pytest -q -m install

@@ -124,17 +124,19 @@ def _require_same_move(source: TensorSpec, layout: Layout) -> None:
     if not others or (rank not in holders and rank not in others):
         return
     verdict: list[Any] = [None]
+    # Under NCCL alone there is no way for a CPU tensor that the other ranks need not join.
+    device = torch.device("cpu") if "cpu:" in dist.get_backend_config() else default_device()
     if rank in others:
-        dist.send_object_list([call], leader, device=default_device())
-        dist.recv_object_list(verdict, leader, device=default_device())
+        dist.send_object_list([call], leader, device=device)
+        dist.recv_object_list(verdict, leader, device=device)
     elif rank == leader:
         for other in others:
             theirs: list[Any] = [None]
-            dist.recv_object_list(theirs, other, device=default_device())
+            dist.recv_object_list(theirs, other, device=device)
             if theirs[0] != call:
                 verdict = [disagreement(what, leader, call, other, theirs[0])]
         for other in others:
-            dist.send_object_list(verdict, other, device=default_device())
+            dist.send_object_list(verdict, other, device=device)
     if rank in holders:
         verdict = gather_values(verdict[0], group_of(holders))
     if verdict[0] is not None:

@@ -6,23 +6,21 @@ import pytest
 import torch
 
 import parakit as pk
-from parakit.checkpoint.io import memory, progress
-from parakit.checkpoint.io.streams import SLAB_BYTES
-from tests.checkpoint.helpers import make_model, train
+from parakit.checkpoint.io import bounce, progress
 
 
 @pytest.mark.slow
-def test_a_lane_keeps_the_order_of_more_data_than_its_buffers_hold():
-    count = SLAB_BYTES // 4
+def test_a_bounce_keeps_the_order_of_more_data_than_its_buffers_hold():
+    count = bounce.BUFFER_BYTES // 4
     tensors = [
         torch.arange(size, dtype=torch.int32).view(-1, 2).T for size in (6, count, 10, 3 * count + 2, 4)
     ]
-    lane = memory.Lane.of(torch.device("cpu"))
-    streamed = b"".join(b"".join(batch) for batch in lane.download(tensors))
+    buffers = bounce.Bounce(torch.device("cpu"))
+    streamed = b"".join(b"".join(batch) for batch in buffers.download(tensors))
     assert streamed == b"".join(tensor.numpy().tobytes() for tensor in tensors)
     target, values = torch.zeros(3 * count, dtype=torch.int64), torch.arange(3 * count, dtype=torch.int32)
     for part, given in zip(target.split(100_000), values.split(100_000), strict=True):
-        lane.upload(part, given)
+        buffers.upload(part, given.numpy().view("u4"), torch.int32)
     assert torch.equal(target, values.long())
 
 
@@ -59,20 +57,3 @@ def test_progress_appears_when_asked_for_or_when_someone_has_waited(tmp_path, ca
     monkeypatch.setattr(progress, "_DELAY", 0)
     pk.load(tmp_path)
     assert "Loading: 100%" in capsys.readouterr().err
-
-
-@pytest.mark.gpu
-def test_cuda_tensors_go_through_the_pinned_buffers(tmp_path):
-    def make(seed):
-        model = make_model(seed, width=3000).cuda()
-        return {"model": model, "optim": torch.optim.Adam(model.parameters(), fused=True)}
-
-    run = make(0)
-    with torch.device("cuda"):
-        train(*run.values())
-    pk.save(tmp_path / "now", run)
-    pk.save_async(tmp_path / "behind", run).result()
-    for name in ("now", "behind"):
-        for key, value in pk.load(tmp_path / name, make(1)).items():
-            found, expected = (x.state_dict().get("state", x.state_dict()) for x in (value, run[key]))
-            torch.testing.assert_close(found, expected, rtol=0, atol=0)

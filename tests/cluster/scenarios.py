@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import parakit as pk
 from parakit.tensors.dtensor import full_tensor
+from parakit.tensors.groups import default_device
 
 WORLD_SIZE, WIDTH, BLOCKS = 4, 8, 3
 PLACES = ("before", "forward", "backward", "before step", "send", "recv")
@@ -61,7 +62,7 @@ def stock_fsdp(model, mesh):
 
 
 def stock_fsdp_tp(model):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(default_device().type, (2, 2), mesh_dim_names=("dp", "tp"))
     return stock_fsdp(stock_tp(model, mesh["tp"]), mesh["dp"])
 
 
@@ -73,8 +74,13 @@ def planned(model):
 # How to parallelise a model, and into how many parts that splits the batch.
 MODELS = {
     "fsdp_tp": (stock_fsdp_tp, 2),
-    "hsdp": (lambda m: stock_fsdp(m, init_device_mesh("cpu", (2, 2), mesh_dim_names=("rep", "dp"))), 4),
-    "tp": (lambda m: stock_tp(m, init_device_mesh("cpu", (4,))), 1),
+    "hsdp": (
+        lambda m: stock_fsdp(
+            m, init_device_mesh(default_device().type, (2, 2), mesh_dim_names=("rep", "dp"))
+        ),
+        4,
+    ),
+    "tp": (lambda m: stock_tp(m, init_device_mesh(default_device().type, (4,))), 1),
     "ddp": (lambda m: DistributedDataParallel(m, bucket_cap_mb=0.001), 4),
     "shard": (planned, 2),
     "replicate": (lambda m: pk.replicate(m), 4),
@@ -86,12 +92,14 @@ class Trainer:
 
     def __init__(self, name):
         torch.manual_seed(0)
-        self.blocks = nn.Sequential(*(Block() for _ in range(BLOCKS))).double()
+        self.blocks = nn.Sequential(*(Block() for _ in range(BLOCKS))).to(default_device(), torch.float64)
         self.single = copy.deepcopy(self.blocks)
         parallelise, self.parts = MODELS[name]
         self.model = parallelise(self.blocks)
         self.optimizer, self.single_optimizer = (
-            torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
+            torch.optim.AdamW(
+                model.parameters(), lr=0.01, foreach=None if name in ("shard", "replicate") else False
+            )
             for model in (self.model, self.single)
         )
 
@@ -114,7 +122,7 @@ class Trainer:
             if mine and fault.place == "before":
                 raise ValueError("injected")
             if mine and fault.place in ("send", "recv"):
-                getattr(dist, fault.place)(torch.ones(3), other)
+                getattr(dist, fault.place)(torch.ones(3, device=default_device()), other)
             self.loss(seed).backward()
             if mine and fault.place == "before step":
                 raise ValueError("injected")
@@ -136,7 +144,8 @@ class Trainer:
 
 
 def batch(seed):
-    return torch.randn(8, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(8, WIDTH, dtype=torch.float64, generator=generator).to(default_device())
 
 
 def seeded_fault(seed):

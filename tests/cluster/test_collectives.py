@@ -153,26 +153,3 @@ def test_the_record_has_operation_axis_bytes_and_wait(cluster, tmp_path):
     waits = record.summary().loc["barrier", "world"]["wait"]
     assert waits[:3].min() >= 0.2
     assert (frame["start"] + frame["wait"] + frame["transfer"]).max() <= record.duration
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("shared", [False, True], ids=["nccl", "shared over gloo"])
-def test_every_collective_on_gpus(run_ranks, shared):
-    gpus = torch.cuda.device_count()
-    if gpus < 2 and not shared:
-        pytest.skip("NCCL needs two GPUs")
-    size = gpus + 1 if shared else 2
-    with pk.Cluster(size, device="cuda", share_gpu=shared) as cluster:
-        assert repr(cluster).endswith("CUDA, gloo>" if shared else "CUDA, NCCL>")
-        assert cluster.run(every_collective, "cuda") == run_ranks(size, every_collective)
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-def test_ranks_start_after_the_caller_has_used_cuda_and_refuse_an_unproven_repair():
-    torch.ones(1, device="cuda")
-    with pk.Cluster(2, share_gpu=True) as cluster:
-        assert cluster.pull("torch.ones(1, device=device).sum().item()") == [1, 1]
-        with pytest.raises(pk.RankError, match="has not been proven"):
-            cluster.execute("dist.barrier(); 1 / rank; dist.all_reduce(torch.ones(1, device=device))")

@@ -24,14 +24,8 @@ def backward():
 """
 
 
-def needs_reset(model):
-    if model in ("fsdp_tp", "hsdp", "shard") and not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("this torch cannot reset FSDP2")
-
-
 @pytest.mark.parametrize("model", MODELS)
 def test_each_kind_of_fault(cluster, model):
-    needs_reset(model)
     for seed, place in enumerate(PLACES):
         survive(
             cluster, Fault(model, place, seed % 4, seed % 3, accumulated=seed != 1), 3 * seed, fresh=seed == 0
@@ -40,15 +34,14 @@ def test_each_kind_of_fault(cluster, model):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_seeded_fault_in_a_first_step(cluster, seed):
-    needs_reset(seeded_fault(seed).model)
     survive(cluster, seeded_fault(seed), seed, fresh=True)
 
 
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="2.11 is reset without it")
 def test_a_torch_that_cannot_reset_fsdp2_refuses(cluster):
     cluster.execute("""
         from torch.distributed.fsdp import FSDPModule, fully_shard
-        if hasattr(FSDPModule, "reset_iter_state"):
-            del FSDPModule.reset_iter_state
+        del FSDPModule.reset_iter_state
         model = fully_shard(torch.nn.Linear(4, 4))
     """)
     with pytest.raises(pk.RankError, match="cannot reset an FSDP2 model") as caught:
@@ -84,7 +77,6 @@ def interrupt_once(condition):
 
 @pytest.mark.parametrize("model", ["fsdp_tp", "ddp"])
 def test_an_interrupted_training_loop_goes_on(cluster, model, tmp_path):
-    needs_reset(model)
     cluster.run(os.chdir, tmp_path)
     interrupt_once((tmp_path / "started").exists)
     with pytest.raises(pk.RankError, match="Interrupted") as caught:

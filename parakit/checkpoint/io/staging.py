@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from parakit.checkpoint.io.memory import region
+from parakit.checkpoint.io.bounce import region
 from parakit.errors import CheckpointError
 
 _ALIGNMENT = 64

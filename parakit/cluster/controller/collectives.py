@@ -24,6 +24,7 @@ from parakit.cluster.protocol.collectives import (
     Cancel,
     Go,
     Lost,
+    Poll,
     Recall,
     Renew,
     Resume,
@@ -95,6 +96,11 @@ class Collectives:
             self._recall()
         elif referee.knows_all and not self._must_decide() and len(self._addresses) == len(self._everyone):
             self._resume()
+
+    def poll(self) -> None:
+        if not self._is_recalled:
+            for rank in self._referee.awaited():
+                self._hub.send(rank, Poll())
 
     def abandon(self, cell: int) -> None:
         """A failed cell's threads may be on some ranks only, and would pair with a later cell's calls."""

@@ -203,6 +203,7 @@ class Hub:
         if self._closed:
             return
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        self._collectives.poll()
         self._review()
 
     def _job_of(self, rank: int) -> Job | None:

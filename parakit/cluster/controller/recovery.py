@@ -130,5 +130,5 @@ def _unlike(one: Counter[str], other: Counter[str], among: str, changed: str) ->
 
 def _drew_unevenly(changes: dict[int, Changes]) -> bool:
     """Whether ranks that drew the same random numbers no longer would."""
-    draws = {each.draws for each in changes.values()}
-    return len(draws) > len({before for before, _ in draws})
+    kinds = ({each.draws for each in changes.values()}, {each.gpu_draws for each in changes.values()})
+    return any(len(draws) > len({before for before, _ in draws}) for draws in kinds)

@@ -107,6 +107,9 @@ class Referee:
             return set()
         return set(call.members) - present if call.signature.peer is None else {call.signature.peer}
 
+    def awaited(self) -> set[int]:
+        return set().union(*map(self.missing, self._first_calls()))
+
     def mismatch(self, *, background: bool) -> list[Call]:
         """Calls that stand opposite each other and disagree. A cell's own calls make it the cell's fault."""
         for call in self._first_calls():

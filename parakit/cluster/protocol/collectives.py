@@ -153,6 +153,10 @@ class Resume(NamedTuple):
     failed_cells: frozenset[int]
 
 
+class Poll(NamedTuple):
+    """Others wait for this rank, which may have passed their call already: its vote may be lost."""
+
+
 class Recall(NamedTuple):
     """From now on only the referee releases a call."""
 

@@ -60,8 +60,8 @@ def set_up(settings: Settings, rank: int) -> tuple[torch.device, str]:
     device = torch.device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        if backend == "nccl" and gpus < local_ranks:
-            rehearsal.pose_as_own_host(rank)
+    if backend == "nccl" and gpus < local_ranks:
+        rehearsal.prepare(device, rank)
     compute_on(device)
     return device, backend
 

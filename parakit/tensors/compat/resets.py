@@ -22,14 +22,18 @@ def reshard_fsdp(modules: list[FSDPModule]) -> None:
 def reset_fsdp(modules: list[FSDPModule], *, keep_gradients: bool) -> None:
     """Returns FSDP2 units to their state between steps, without a collective."""
     started = [module for module in modules if module._get_fsdp_state()._is_root is not None]
-    if started and not hasattr(FSDPModule, "reset_iter_state"):
-        raise ParakitError(f"torch {torch.__version__} cannot reset an FSDP2 model; 2.13 can.")
-    groups = [group for module in started for group in module._get_fsdp_state()._fsdp_param_groups]
+    states = [module._get_fsdp_state() for module in started]
+    is_2_11 = all(hasattr(state._comm_ctx, "reduce_scatter_state") for state in states)
+    if not (hasattr(FSDPModule, "reset_iter_state") or is_2_11):
+        raise ParakitError(f"torch {torch.__version__} cannot reset an FSDP2 model; 2.11 and 2.13 can.")
+    groups = [group for state in states for group in _groups_of(state)]
     unreduced = [group._partial_reduce_output for group in groups]
     for group in groups:
         group._all_gather_result = None  # The reset would wait for it, and it may have been cancelled.
     for module in started:
-        if module._get_fsdp_state()._is_root:
+        if not hasattr(module, "reset_iter_state"):
+            _reset_unit_of_2_11(module._get_fsdp_state())
+        elif module._get_fsdp_state()._is_root:
             module.reset_iter_state()
     for group, partial in zip(groups, unreduced, strict=True):
         group._partial_reduce_output = partial if keep_gradients else None
@@ -38,6 +42,24 @@ def reset_fsdp(modules: list[FSDPModule], *, keep_gradients: bool) -> None:
                 param.unsharded_accumulated_grad = None
             # A unit that was stopped while it changed state may claim the wrong one.
             param.to_sharded()
+
+
+def _groups_of(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _reset_unit_of_2_11(state: Any) -> None:
+    """The device must be idle, so that no event needs waiting for."""
+    step, streams, idle = state._state_ctx, state._comm_ctx, type(state._training_state).IDLE
+    step.iter_forward_root, step.post_backward_final_callback_queued = None, False
+    streams.all_gather_state = streams.reduce_scatter_state = None
+    streams.post_forward_order = []
+    state._training_state, state._modules_to_run_forward = idle, set()
+    for group in _groups_of(state):
+        group._post_reduce_event = group._reshard_after_forward_event = group._all_reduce_state = None
+        group._training_state, group._post_forward_indices = idle, []
+        group._to_sharded()
 
 
 def can_reset_ddp(ddp: Any) -> bool:

@@ -15,6 +15,7 @@ from parakit.cluster.protocol.collectives import (
     Cancel,
     Go,
     Lane,
+    Poll,
     Recall,
     Resume,
     Standing,
@@ -65,6 +66,7 @@ class Meetings:
         self._made, self._told, self._cell_has_passed = 0, (self._blocked, 0), False
         link.on(Go, self._on_go)
         link.on(Cancel, self._on_cancel)
+        link.on(Poll, lambda _: self.report())
         link.on(Recall, self._on_recall)
         link.on(Resume, self._on_resume)
 

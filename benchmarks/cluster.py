@@ -5,7 +5,9 @@ python -m benchmarks.cluster [start] [cell] [step] [faults]
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import operator
 import os
 import signal
 import statistics
@@ -114,6 +116,21 @@ def cell() -> None:
             print(f"| an empty cell | {seconds(found['parakit'])} | {peer} | not installed | | | |")
 
 
+def while_busy(function: Callable[..., float], *args: object) -> float:
+    """Calls a function while another thread of this process computes in Python."""
+    done = threading.Event()
+
+    def compute() -> None:
+        while not done.is_set():
+            pass
+
+    threading.Thread(target=compute).start()
+    try:
+        return function(*args)
+    finally:
+        done.set()
+
+
 def step() -> None:
     from benchmarks import cluster_workloads as workloads
 
@@ -128,16 +145,22 @@ def step() -> None:
             print(work, file=torchrun.stdin, flush=True)
             return float(torchrun.stdout.readline())
 
-        for work, words, rounds, most in (
-            ("step", "a decoder's training step, FSDP over 2 ranks", 15, 1.10),
-            ("tiny", "an all_reduce of 4 bytes over 2 ranks", 5, None),
+        def in_cluster(work: str) -> float:
+            return cluster.run(workloads.measure, work)[0]
+
+        for work, words, rounds, most, around in (
+            ("step", "a decoder's training step, FSDP over 2 ranks", 15, 1.10, operator.call),
+            ("tiny", "an all_reduce of 4 bytes over 2 ranks", 15, 1.5, operator.call),
+            ("tiny", "the same, while the notebook's process is busy in Python", 15, 1.5, while_busy),
         ):
             timers = {
-                "parakit": lambda work=work: cluster.run(workloads.measure, work)[0],
-                "torchrun": lambda work=work: under_torchrun(work),
+                "parakit": functools.partial(around, in_cluster, work),
+                "torchrun": functools.partial(around, under_torchrun, work),
             }
             found = medians(timers, rounds, warm_up=2)
             row(words, found["parakit"], "torchrun", found["torchrun"], most)
+        share = cluster.run(workloads.share_of_a_core_while_waiting)[1]
+        print(f"\nA rank that waits in a collective uses {share:.1%} of a core.")
 
 
 def faults() -> None:

@@ -99,6 +99,16 @@ def measure(work: str) -> float:
     return (time.perf_counter() - started) / count
 
 
+def share_of_a_core_while_waiting() -> float:
+    import torch.distributed as dist
+
+    dist.barrier()
+    started, used = time.perf_counter(), time.process_time()
+    time.sleep(2 * (dist.get_rank() == 0))
+    dist.barrier()
+    return (time.process_time() - used) / (time.perf_counter() - started)
+
+
 def serve() -> None:
     """Under torchrun: measures the work that each line of stdin names, and sleeps in between."""
     import torch.distributed as dist

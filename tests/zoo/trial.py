@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 import parakit as pk
+from parakit.sharding.parallel.activations.gathers import recorded_gathers
 from tests.zoo import models
 
 MESHES = {"fsdp": pk.Mesh(dp=2), "tp": pk.Mesh(tp=2)}
@@ -68,7 +69,11 @@ def _steps(folder, mesh, exported, result):
     _require(torch.allclose(logits, expected, rtol=1e-3, atol=1e-4 * expected.abs().max()), "other logits")
 
     result["step"] = "check"
-    report = pk.check(plain.train(), pk.auto_plan(plain, mesh), batch)
+    plan = pk.auto_plan(plain, mesh)
+    with recorded_gathers() as gathers:
+        report = pk.check(plain.train(), plan, batch)
+    result["notes"] = [*plan.notes, *report.notes]
+    result["gathers"] = sorted({f"{one.operation} {Path(one.filename).name}:{one.line}" for one in gathers})
     _require(report.ok, report)
 
     result["step"] = "save_pretrained"

@@ -107,6 +107,9 @@ def _block_pair(free: list[_Linear]) -> tuple[list[_Linear], _Linear] | None:
         before = [linear for linear in free[:place] if _feeds(linear, row)]
         after = free[place + 1 :]
         is_square = row.inputs == row.outputs
+        if not before and is_square:  # Attention may list its output first.
+            before = [later for later in after if later.is_called(_ATTENTION_INPUT) and _feeds(later, row)]
+            after = []
         if not any(column.inputs == row.outputs for column in before):
             continue
         is_placed = row.is_called(_ATTENTION_OUTPUT) or row.name.rpartition(".")[2].isdigit()

@@ -1,5 +1,7 @@
 """Takes one architecture through from_pretrained, check and save_pretrained, on two ranks."""
 
+import functools
+import gc
 import json
 import warnings
 from pathlib import Path
@@ -22,17 +24,20 @@ class Wrong(Exception):
 
 
 def prepare(name, folder):
-    """Saves the tiny model with transformers. Returns why that cannot be done, or None."""
+    """Rank 0 notes what transformers alone makes of the tiny model. Returns why it cannot, or None."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
+    gc.collect()
+    gc.freeze()  # Or every collection walks all of transformers' modules.
+    if dist.get_rank() != 0:
+        return None
     try:
         model, batch = models.build(name)
         model.save_pretrained(Path(folder, "source"))
-        if dist.get_rank() == 0:
-            torch.save((type(model), batch), Path(folder, "batch.pt"))
-        dist.barrier()
-        type(model).from_pretrained(Path(folder, "source"))(**batch)
+        plain = type(model).from_pretrained(Path(folder, "source"))
+        plain.save_pretrained(Path(folder, "again"))
+        torch.save((type(plain), batch, _logits(plain, batch)), Path(folder, "expected.pt"))
     except Exception as error:
         return summary(error)
     return None
@@ -54,38 +59,40 @@ def summary(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
 
 
+@functools.lru_cache(1)
+def _expected(folder):
+    model_class, batch, logits = torch.load(folder / "expected.pt", weights_only=False)
+    return model_class.from_pretrained(folder / "source").train(), batch, logits
+
+
 def _steps(folder, mesh, exported, result):
-    source = folder / "source"
-    model_class, batch = torch.load(folder / "batch.pt", weights_only=False)
-    plain = model_class.from_pretrained(source)
+    source, again = folder / "source", folder / "again"
+    plain, batch, expected = _expected(folder)
 
     result["step"] = "from_pretrained"
     model = pk.from_pretrained(source, mesh, dtype=torch.float32)
     _require_equal(pk.full_parameters(model), dict(plain.named_parameters()))
     if "tp" in mesh.axes:
         result.update(_how_split(plain, model))
-    with torch.no_grad():  # This covers the buffers.
-        logits, expected = (_logits(one, batch) for one in (model, plain))
+    logits = _logits(model, batch)  # This covers the buffers.
     _require(torch.allclose(logits, expected, rtol=1e-3, atol=1e-4 * expected.abs().max()), "other logits")
 
     result["step"] = "check"
     plan = pk.auto_plan(plain, mesh)
     with recorded_gathers() as gathers:
-        report = pk.check(plain.train(), plan, batch)
+        report = pk.check(plain, plan, batch)
     result["notes"] = [*plan.notes, *report.notes]
     result["gathers"] = sorted({f"{one.operation} {Path(one.filename).name}:{one.line}" for one in gathers})
     _require(report.ok, report)
 
     result["step"] = "save_pretrained"
     pk.save_pretrained(exported, model, fsync=False)
-    again = exported.with_name("again")
-    model_class.from_pretrained(source).save_pretrained(again)
-    dist.barrier()
     _require_equal(*(_stored(one) for one in (exported, again)))
     configs = [json.loads((one / "config.json").read_text()) for one in (exported, again)]
     _require(configs[0] == configs[1], "another config")
 
 
+@torch.no_grad()
 def _logits(model, batch):
     torch.manual_seed(0)
     return model(**batch).logits.clone()

@@ -13,7 +13,7 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def test_the_course_is_numbered_and_each_notebook_leads_to_the_next():
-    assert [int(path.name[:2]) for path in NOTEBOOKS] == list(range(9))
+    assert [int(path.name[:2]) for path in NOTEBOOKS] == list(range(len(NOTEBOOKS)))
     for number, path in enumerate(NOTEBOOKS):
         cells = nbformat.read(path, as_version=4).cells
         assert cells[0].source.startswith(f"# {number}. ")

@@ -26,6 +26,7 @@ from parakit.sharding.checks.report import CheckReport, Comparison
 from parakit.sharding.checks.tolerances import epsilon, is_coarse, precision_of
 from parakit.sharding.checks.tracing import LOSS, Key, LossFunction, Trace, parameter_values, trace_step
 from parakit.sharding.plan.applied import plan_of
+from parakit.sharding.plan.batches import count_rows
 from parakit.sharding.plan.sharding_plan import ShardingPlan
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import check_fits, default_device, gather_values, group_of
@@ -191,7 +192,7 @@ def _check_once(
     sharded, rows, applied = _sharded_step(
         reference.silence(copy.deepcopy(model)), plan, batch, loss_fn, share, ranks
     )
-    is_split = [t.shape for t in tensors_in(rows)] != [t.shape for t in tensors_in(batch)]
+    is_split = count_rows(rows) != count_rows(batch)
     dtype = max(ranks.gather(sharded.coarsest_dtype()).values(), key=lambda dtype: torch.finfo(dtype).eps)
 
     with ranks.together():
@@ -240,17 +241,15 @@ def _sharded_step(
     model: nn.Module, plan: Sharding, batch: Any, loss_fn: LossFunction, share: Share, ranks: _Ranks
 ) -> tuple[Trace, Any, ShardingPlan | None]:
     """The step, this rank's rows, and the plan if there is one."""
+    model.to(default_device())
     with randomness.seeded(0):
-        result = shard(model, plan) if isinstance(plan, ShardingPlan) else plan(model.to(default_device()))
+        result = shard(model, plan) if isinstance(plan, ShardingPlan) else plan(model)
     called = result if isinstance(result, nn.Module) else model
     named = model if model in set(called.modules()) else called
     applied = plan_of(named)
     with ranks.together():
         rows = share(batch) if share else applied.share(batch) if applied else batch
-        if any(
-            mine.numel() == 0 < full.numel()
-            for mine, full in zip(tensors_in(rows), tensors_in(batch), strict=False)
-        ):
+        if not count_rows(rows):
             raise ShardingError("The batch has too few rows: check needs at least one for every rank.")
     start = parameter_values(named, "parameter")
     trace = trace_step(called, rows, loss_fn, named=named)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -24,6 +25,27 @@ same = torch.equal(columns.to_local().cpu(), whole.chunk(2, dim=1)[rank])
 ''')
     assert cluster.pull("same") == [True, True]
 pk.explore("ckpt").to_html("page.html")
+"""
+
+# What the first use leaves out of each dependency: stores, CRCs, bars, tables, figures, widgets and magics.
+FURTHER_USE = """
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+
+import parakit as pk
+
+pk.save("memory://ckpt", {"w": torch.eye(3), "step": 7}, progress=True)
+assert pk.diff("memory://ckpt", pk.convert("memory://ckpt", "state.pt")).same
+assert pk.open_checkpoint("state.pt").verify().checksummed
+plan = pk.plan_load(pk.open_checkpoint("ckpt"), pk.Layout(pk.Mesh(tp=3), None, "tp"))
+assert len(plan.to_frame()) == 6
+shell = InteractiveShell.instance()
+assert "image/png" in shell.display_formatter.format(pk.show(plan, display=False))[0]
+assert "text/plain" in shell.display_formatter.format(pk.explore(plan))[0]
+shell.run_line_magic("load_ext", "parakit")
+with pk.Cluster(1) as cluster:
+    shell.run_cell("%%ranks\\nanswer = rank + 42").raise_error()
+    assert cluster.pull("answer") == [42]
 """
 
 
@@ -53,22 +75,37 @@ def test_the_wheel_holds_one_typed_package(routes):
     assert {"parakit/py.typed", "parakit/__init__.pyi", "parakit/widgets/app.js"} <= set(names)
 
 
+def install_and_use(arguments, folder):
+    """Returns the folder of the new environment's programs."""
+    venv.create(folder / "env", with_pip=True)
+    programs = folder / "env" / "bin"
+    run(programs / "pip", "install", "-c", ROOT / "constraints.txt", *arguments, cwd=folder)
+    (folder / "first_use.py").write_text(FIRST_USE)
+    run(programs / "python", "first_use.py", cwd=folder)
+    scripts = sum(path.stat().st_size for path in ROOT.glob("widgets/*.js"))
+    assert (folder / "page.html").stat().st_size > scripts / 2
+    assert "float32" in run(programs / "parakit", "inspect", "ckpt", cwd=folder)
+    return programs
+
+
 @pytest.mark.parametrize("route", ["wheel", "sdist", "git", "editable"])
 def test_a_new_install_works(routes, route, tmp_path):
-    venv.create(tmp_path / "env", with_pip=True)
-    programs = tmp_path / "env" / "bin"
-    run(
-        programs / "pip",
-        "install",
-        "-c",
-        ROOT / "constraints.txt",
-        *routes[route],
-        cwd=tmp_path,
-    )
-    (tmp_path / "first_use.py").write_text(FIRST_USE)
-    run(programs / "python", "first_use.py", cwd=tmp_path)
-    assert (tmp_path / "page.html").stat().st_size > sum(
-        path.stat().st_size for path in ROOT.glob("widgets/*.js")
-    ) / 2
-    assert "float32" in run(programs / "parakit", "inspect", "ckpt", cwd=tmp_path)
+    install_and_use(routes[route], tmp_path)
+    shutil.rmtree(tmp_path / "env")
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="the oldest releases have no wheels for this Python"
+)
+def test_the_declared_minimum_versions_work(routes, tmp_path):
+    """All but torch, whose oldest release `make test-versions` covers."""
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    floors = dict(requirement.split(">=") for requirement in declared)
+    pins = [f"{name}=={floor}" for name, floor in floors.items() if name != "torch"]
+    programs = install_and_use([*routes["wheel"], *pins], tmp_path)
+    (tmp_path / "further_use.py").write_text(FURTHER_USE)
+    run(programs / "python", "further_use.py", cwd=tmp_path)
+    assert "--mesh" in run(programs / "parakit", "convert", "--help", cwd=tmp_path)
+    run(programs / "parakit", "convert", "ckpt", "thirds", "--mesh", "dp=3", "--no-fsync", cwd=tmp_path)
+    run(programs / "parakit", "diff", "ckpt", "thirds", cwd=tmp_path)
     shutil.rmtree(tmp_path / "env")

@@ -1,5 +1,6 @@
 """Lightning on a cluster's ranks, and Hugging Face's Trainer on a sharded model."""
 
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import parakit as pk
+from parakit.tensors.compat.trainer import refuse_trainer
 from tests.checkpoint.helpers import assert_same
 
 SET_UP = """
@@ -77,28 +79,47 @@ def test_lightning_saves_parakit_checkpoints_and_removes_old_ones(lightning_run)
 
 
 @pytest.mark.slow
-def test_the_name_imports_no_lightning_and_suits_the_older_package():
-    code = """
-import sys, parakit as pk
-make = pk.lightning_checkpoint_io
-assert not [name for name in sys.modules if name.startswith(("lightning", "pytorch_lightning"))]
-from lightning_fabric.plugins import CheckpointIO
-assert isinstance(make(), CheckpointIO) and "lightning" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=200)
+def test_the_name_imports_no_lightning():
+    code = "import sys, parakit as pk; pk.lightning_checkpoint_io; print([*sys.modules])"
+    imported = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=200
+    ).stdout
+    assert "'parakit.integrations.lightning'" in imported
+    assert not re.search(r"'(pytorch_)?lightning", imported)
 
 
-def test_hugging_faces_trainer_refuses_a_sharded_model_and_names_the_way(tmp_path, run_ranks):
-    def train():
-        from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+def test_the_plugin_suits_the_older_package_and_its_files(tmp_path):
+    plugins = pytest.importorskip("lightning_fabric.plugins")
+    plugin, path = pk.lightning_checkpoint_io(), tmp_path / "old.ckpt"
+    assert isinstance(plugin, plugins.CheckpointIO)
+    plugins.TorchCheckpointIO().save_checkpoint({"epoch": 3}, path)
+    assert plugin.load_checkpoint(path) == {"epoch": 3}
+    plugin.remove_checkpoint(path)
+    assert not path.exists()
 
-        config = LlamaConfig(
-            vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
-        )
-        for model in LlamaForCausalLM(config), torch.nn.Linear(2, 2):
-            sharded = pk.shard(model, pk.auto_plan(model, pk.Mesh(dp=2)))
-            with pytest.raises(pk.ShardingError, match=r"Trainer cannot train.*pk\.forward_backward"):
-                Trainer(sharded, TrainingArguments(tmp_path, use_cpu=True))
+
+REFUSAL = r"Trainer cannot train.*pk\.forward_backward"
+
+
+def test_shard_marks_a_model_for_hugging_faces_trainer(run_ranks):
+    def ask():
+        model = pk.shard(torch.nn.Linear(2, 2), pk.ShardingPlan(pk.Mesh(dp=2), fully_shard="dp"))
+        with pytest.raises(pk.ShardingError, match=REFUSAL):
+            bool(model.is_distributed_loading_by_transformers)
         return True
 
-    assert run_ranks(2, train) == [True, True]
+    assert run_ranks(2, ask) == [True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_pretrained", [True, False])
+def test_hugging_faces_trainer_refuses_a_marked_model(tmp_path, is_pretrained):
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+    config = LlamaConfig(
+        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = LlamaForCausalLM(config) if is_pretrained else torch.nn.Linear(2, 2)
+    refuse_trainer(model)
+    with pytest.raises(pk.ShardingError, match=REFUSAL):
+        Trainer(model, TrainingArguments(tmp_path, use_cpu=True))

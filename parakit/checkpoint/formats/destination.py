@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 
 from xxhash import xxh32_hexdigest
 
-from parakit.checkpoint.formats.native.folder import is_ours
 from parakit.checkpoint.formats.paths import MEGATRON_VALUES
 from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.stores.storage import Storage, Writer
@@ -44,7 +43,7 @@ class Destination:
                 raise CheckpointError(f"{path} is part of the source. Convert to another path.")
             if self.entries[name].is_folder:
                 raise CheckpointError(f"{path} is a folder, and this format needs a file there.")
-            if not is_folder and (_PARTS_OF_FOLDERS.fullmatch(name) or is_ours(name)):
+            if not is_folder and _PARTS_OF_FOLDERS.fullmatch(name):
                 raise CheckpointError(f"{path} is part of a checkpoint folder. Choose another path.")
             if not overwrite:
                 raise CheckpointError(

@@ -59,13 +59,23 @@ def pieces_of(tensor: torch.Tensor, held: Box) -> list[tuple[Box, torch.Tensor]]
     )
 
 
+class Memory(NamedTuple):
+    """The addresses that a tensor's elements lie between. If it `is_short`, some elements share one."""
+
+    device: int
+    start: int
+    stop: int
+    is_short: bool
+
+
 class Examined(NamedTuple):
-    """`identity` is equal for tensors that are the same elements of the same memory, as tied weights are."""
+    """`identity` is equal for live tensors that are the same elements of the same memory, as ties are."""
 
     spec: TensorSpec
     identity: Hashable
     is_meta: bool
     overlaps_itself: bool
+    memory: Memory | None = None
 
 
 def examine(tensor: Any) -> Examined | str:
@@ -90,7 +100,16 @@ def examine(tensor: Any) -> Examined | str:
             f"is Partial: it awaits a reduction over {', '.join(spec.partial)}. "
             "Reduce it first, with pk.reshard(x, pk.layout_of(x))"
         )
-    shape, strides = local.shape, local.stride()
-    view = (local.storage_offset(), shape, strides, local.is_conj(), local.is_neg())
+    shape, strides, start, nbytes = local.shape, local.stride(), local.data_ptr(), local.nbytes
+    view = (shape, strides, local.is_conj(), local.is_neg(), spec)
     overlaps = 0 in strides and any(size > 1 and not step for size, step in zip(shape, strides, strict=True))
-    return Examined(spec, (local.untyped_storage(), view, spec), local.is_meta, overlaps)
+    if (is_meta := local.is_meta) or not (start and nbytes):
+        return Examined(spec, (local.untyped_storage(), local.storage_offset(), view), is_meta, overlaps)
+    extent, device = nbytes, local.get_device()
+    if not local.is_contiguous():
+        extent = (
+            1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        ) * local.itemsize
+    return Examined(
+        spec, (device, start, view), False, overlaps, Memory(device, start, start + extent, extent < nbytes)
+    )

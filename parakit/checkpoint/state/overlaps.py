@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -11,7 +10,6 @@ from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.io.streams import slabs
 from parakit.checkpoint.state.requests import Request
 from parakit.errors import CheckpointError
-from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import local_pieces
 
 
@@ -30,27 +28,20 @@ def check_overlaps(checkpoint: Backend, filled: Mapping[str, Request]) -> None:
 
 def _sharing_memory(filled: Mapping[str, Request]) -> Iterator[list[str]]:
     """Sets of names whose stretches of memory overlap, or whose one stretch is too short for it."""
-    stretches = defaultdict(list)
-    for name, request in filled.items():
-        local = local_tensor(request.tensor)
-        if type(local) in (torch.Tensor, torch.nn.Parameter) and (nbytes := local.nbytes):
-            extent = nbytes
-            if not local.is_contiguous():
-                steps = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
-                extent = (steps + 1) * local.itemsize
-            start = local.data_ptr()
-            stretches[local.get_device()].append((start, start + extent, name))
-            if extent < nbytes:
-                yield [name]
-    for found in stretches.values():
-        names, end = list[str](), 0
-        for start, stop, name in sorted(found):
-            if start >= end:
-                yield from [names] * (len(names) > 1)
-                names = []
+    stretches = sorted([(request.memory, name) for name, request in filled.items() if request.memory])
+    names, end = list[str](), (0, 0)
+    for (device, start, stop, is_short), name in stretches:
+        if is_short:
+            yield [name]
+        if names and (device, start) < end:
             names.append(name)
-            end = max(end, stop)
-        yield from [names] * (len(names) > 1)
+            end = max(end, (device, stop))
+        else:
+            if len(names) > 1:
+                yield names
+            names, end = [name], (device, stop)
+    if len(names) > 1:
+        yield names
 
 
 def _holds(checkpoint: Backend, name: str, tensor: torch.Tensor) -> bool:

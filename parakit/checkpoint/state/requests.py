@@ -14,7 +14,7 @@ from parakit.checkpoint.formats.reader import Backend
 from parakit.checkpoint.io.memory import as_tensor
 from parakit.checkpoint.io.streams import slabs
 from parakit.checkpoint.state import subclasses
-from parakit.checkpoint.state.live import examine
+from parakit.checkpoint.state.live import Memory, examine
 from parakit.checkpoint.state.per_rank import PerRank, gathered
 from parakit.checkpoint.state.resolving import Resolver
 from parakit.checkpoint.tree import tagged_json as values
@@ -35,6 +35,7 @@ class Request(NamedTuple):
     tensor: torch.Tensor
     spec: TensorSpec
     replaces: list[torch.Tensor]
+    memory: Memory | None = None
 
 
 class Requests:
@@ -66,10 +67,9 @@ class Requests:
     def fill(self, tensor: torch.Tensor, name: str, path: str) -> None:
         """Asks for the saved tensor of this name to be read into `tensor`."""
         examined = examine(tensor)
-        if not isinstance(examined, str) and examined.overlaps_itself:
-            examined = "is an expanded view whose elements share memory; use a contiguous tensor"
-        if isinstance(examined, str):
-            self.problems.append(Problem("type", path, examined))
+        if isinstance(examined, str) or examined.overlaps_itself:
+            expanded = "is an expanded view whose elements share memory; use a contiguous tensor"
+            self.problems.append(Problem("type", path, examined if isinstance(examined, str) else expanded))
             return
         spec, key = examined.spec, examined.identity
         first = self._names_by_identity.get(key)
@@ -88,7 +88,7 @@ class Requests:
             if examined.is_meta:
                 self.by_name[name] = Request(path, empty_like(tensor, tensor.dtype), spec, [tensor])
             else:
-                self.by_name[name] = Request(path, tensor, spec, [])
+                self.by_name[name] = Request(path, tensor, spec, [], examined.memory)
 
     def is_filled(self, tensor: torch.Tensor) -> bool:
         """Whether this tensor is filled under any of its names."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from parakit.checkpoint.formats.native.manifest import FORMAT
 from parakit.checkpoint.state import subclasses
@@ -34,6 +35,7 @@ from parakit.checkpoint.tree.nodes import (
     Pickled,
     SavedPerRank,
     Stored,
+    TextKeyed,
     children,
     describe,
     is_hollow,
@@ -50,6 +52,7 @@ from parakit.tensors.compat.state import customises_loading
 from parakit.tensors.describe import is_distributed
 
 _MOST_HINTS = 20
+_USUAL_TENSORS = frozenset({torch.Tensor, nn.Parameter, DTensor})
 
 
 class Restoration:
@@ -179,8 +182,12 @@ class Restoration:
         changed = {}
         for key, value in items.items():
             node, inner = entries.find(key), join(path, key)
-            if node is ABSENT:
-                self._missing.append((inner, value))
+            if type(node) is Stored and type(value) in _USUAL_TENSORS and not loose:  # A short cut.
+                self.claimed.append(inner)
+                self.requests.fill(value, node.name, inner)
+            elif node is ABSENT:
+                if not (isinstance(saved, TextKeyed) and is_hollow(value)):
+                    self._missing.append((inner, value))
             elif (new := self._restore(value, node, inner, in_place=in_place, loose=loose)) is not value:
                 changed[key] = new
         if not chooses:

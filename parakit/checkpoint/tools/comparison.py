@@ -148,6 +148,7 @@ def diff(
         if isinstance(leaf, Stored)
     )
     for side in (a, b):
+        side.compared = set(filter(None, map(side.stored_as, a.leaves.keys() & b.leaves.keys())))
         in_order = (side.leaves.get(name) for name in a.leaves | b.leaves)
         names = [leaf.name for leaf in in_order if isinstance(leaf, Stored)]
         side.contents.expect([(name, Box.whole(side.specs[name].shape)) for name in names])
@@ -162,7 +163,7 @@ def diff(
                 for side in stored:
                     _scan(name, [side], None, bar)
                 values += len(present) == 2
-                found = _compare_values(name, a, b) if len(present) == 2 else _lone(name, present[0], a, b)
+                found = _compare_values(name, a, b) if len(present) == 2 else _lone(name, present[0], a)
             differences += [found] if found else []
     for side in (a, b):
         side.contents.check_what_was_read()
@@ -174,16 +175,16 @@ class _Side:
         self.contents, self.label = contents, label
         self.specs, self.leaves = contents.specs(), contents.flat()
         self.non_finite: list[NonFinite] = []
+        self.compared: set[str] = set()
+        """The stored names of the tensors that the other side has a name for too."""
 
     def stored_as(self, name: str) -> str | None:
         leaf = self.leaves[name]
         return self.specs.ties.get(leaf.name, leaf.name) if isinstance(leaf, Stored) else None
 
 
-def _lone(name: str, side: _Side, a: _Side, b: _Side) -> Difference | None:
-    stored = side.stored_as(name)
-    compared = (side.stored_as(shared) for shared in a.leaves if shared in b.leaves)
-    if stored in side.specs.ties.values() and stored in compared:
+def _lone(name: str, side: _Side, a: _Side) -> Difference | None:
+    if side.stored_as(name) in side.compared:  # A further name of a tied tensor.
         return None
     return Difference(name, "only in first" if side is a else "only in second")
 

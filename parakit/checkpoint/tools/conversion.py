@@ -13,6 +13,7 @@ from parakit.checkpoint.formats.dcp.export import write_dcp
 from parakit.checkpoint.formats.destination import Destination, same_path
 from parakit.checkpoint.formats.elements import is_float
 from parakit.checkpoint.formats.export import Export
+from parakit.checkpoint.formats.native.folder import is_ours
 from parakit.checkpoint.formats.native.offline import write_checkpoint
 from parakit.checkpoint.formats.paths import split
 from parakit.checkpoint.formats.safetensors import hub_export
@@ -166,6 +167,8 @@ def _destination(storage: Storage, format: Format, fsync: bool) -> tuple[Destina
     if format == "dcp":
         return Destination(storage, dcp.OWN_FILES, fsync=fsync), ""
     folder, name = split(storage)
+    if is_ours(name):
+        raise CheckpointError(f"{storage.location} is named as a data file. Choose another path.")
     return Destination(folder, re.compile(re.escape(name)), fsync=fsync), name
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from parakit.checkpoint.formats.torch_save.files import Dense, TorchFiles
 from parakit.checkpoint.formats.torch_save.series import Series
 from parakit.checkpoint.formats.torch_save.shares import Share, boxes_of
-from parakit.checkpoint.stores.storage import DamageError, Storage, UnsupportedError
+from parakit.checkpoint.stores.storage import Storage, UnsupportedError
 from parakit.checkpoint.tree.nodes import SEQUENCES, SavedPerRank, children, join, rebuild
 from parakit.errors import CheckpointError
 from parakit.geometry.box import Box
@@ -73,21 +73,17 @@ class RankFilesCheckpoint(TorchFiles):
     def _join_shares(self, shares: dict[int, Share], path: str) -> Any:
         files, first = self._series.files, next(iter(shares.values()))
         held: dict[Box, Dense] = {}
-        try:
+        with self._parsing(files[next(iter(shares))], path):
             for rank, boxes in zip(shares, boxes_of(list(shares.values())), strict=True):
                 for box, view in boxes:
                     dense = Dense(view, files[rank], rank)
                     if held.setdefault(box, dense) is not dense and not self._are_equal(held[box], dense):
                         raise UnsupportedError(
-                            f"has different values for the same elements in {held[box].file} and "
+                            f"it has different values for the same elements in {held[box].file} and "
                             f"{dense.file}, so these are not the shares of one tensor"
                         )
             pieces = [dense.piece(box) for box, dense in held.items()]
             return self._store(path, first.dtype, first.shape, pieces, len(files))
-        except ValueError as error:
-            kind = CheckpointError if isinstance(error, UnsupportedError) else DamageError
-            reason = f"{error}".removesuffix(".")
-            raise kind(f"Cannot join {path!r} from the files in {self.path}: it {reason}") from None
 
     def _join_plain(self, parts: dict[int, Dense], path: str) -> Any:
         pattern = next((p for p in self._split_dims if p == path or fnmatchcase(path, p)), None)
@@ -148,7 +144,9 @@ class RankFilesCheckpoint(TorchFiles):
     def _ask_for_dims(self) -> CheckpointError:
         # The layers of a model repeat, so their tensors are named once.
         patterns = list(dict.fromkeys(map(_with_any_number, self._unsaid)))
-        shown = ", ".join(map(repr, patterns[:_MOST_NAMES_SHOWN])) + ", ..." * (len(patterns) > 8)
+        shown = ", ".join(map(repr, patterns[:_MOST_NAMES_SHOWN])) + ", ..." * (
+            len(patterns) > _MOST_NAMES_SHOWN
+        )
         files = self._series.files
         return CheckpointError(
             f"{self.path} has one torch.save file for each of {format_count(len(files), 'rank')} "

@@ -80,11 +80,11 @@ def boxes_of(shares: Sequence[Share]) -> list[list[tuple[Box, View]]]:
     """For each rank's share of one tensor, its boxes and where their elements are. Raises ValueError."""
     first = shares[0]
     if any((s.shape, s.dtype, s.placements) != (first.shape, first.dtype, first.placements) for s in shares):
-        raise ValueError("has another shape, dtype or placement in each file")
+        raise ValueError("its shape, dtype or placement differs between the files")
     if not first.placements:
         return [list(zip(share.boxes, share.views, strict=True)) for share in shares]
     if unknown := [kind for kind, _, _ in first.placements if kind not in _KNOWN]:
-        raise UnsupportedError(f"has the placement {unknown[0]}; only sharded and replicated tensors join")
+        raise UnsupportedError(f"it has the placement {unknown[0]}; only shards and replicas join")
     # How a DeviceMesh pickles its shape changes with every release. The ranks' coordinates span it too.
     coordinates = [share.coordinate for share in shares if share.coordinate is not None]
     mesh = Mesh({f"axis{at}": max(places) + 1 for at, places in enumerate(zip(*coordinates, strict=True))})
@@ -111,7 +111,7 @@ def _dtensor_boxes(share: Share, mesh: Mesh) -> list[tuple[Box, View]]:
     local_shape = max((place.ends for place in places.values()), default=(0,))
     if view.shape != local_shape and not (0 in view.shape and 0 in local_shape):
         raise ValueError(
-            f"has a share of shape {view.shape}, which is not what {mesh.size} files make of {share.shape}. "
-            "Are the files of some ranks missing?"
+            f"it has a share of shape {view.shape}, which is not what {mesh.size} files make of "
+            f"{share.shape}. The files of some ranks may be missing"
         )
     return [(box, view.cut(place)) for box, place in places.items()]

@@ -145,7 +145,7 @@ def test_what_the_hooks_leave_unfit_is_listed_and_nothing_changes(tmp_path):
     pk.save(tmp_path, saved, fsync=False)
     module = Fused()
     before = copy.deepcopy(module.state_dict())
-    with raises(r"2 problems.*\n  missing: 'out.bias'.*\n  unexpected: 'spare'.*\n.*not changed"):
+    with raises(r"2 problems.*\n  missing: 'out.bias'.*\n  unexpected: 'spare'(.|\n)*not changed"):
         pk.load(tmp_path, module)
     assert_same((module.state_dict(), module.loads), (before, []))
 

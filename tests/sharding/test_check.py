@@ -264,7 +264,8 @@ def test_the_picture_names_the_module(found):
 
 def test_both_kinds_of_parallelism_at_once(run_ranks):
     def run():
-        plan = pk.ShardingPlan(pk.Mesh(dp=2, tp=2), STYLES, fully_shard="dp", units={planted.Block})
+        plan = pk.auto_plan(Model(), pk.Mesh(dp=2, tp=2))
+        assert pk.auto_plan(pk.shard(Model(), plan), plan.mesh) == plan
         return pk.check(Model(dropout=0.1).bfloat16(), plan, planted.batch(padded=True), loss_fn)
 
     report = run_ranks(4, run)[0]

@@ -13,6 +13,7 @@ from parakit.geometry.mesh import Mesh
 from parakit.sharding.auto.layers import Group, is_fused, parents, splittable_layers
 from parakit.sharding.auto.planner import plan_for
 from parakit.sharding.auto.roles import assign_roles
+from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.layers import is_linear
 from parakit.sharding.plan.patterns import modules_by_name
 from parakit.sharding.plan.sharding_plan import ShardingPlan
@@ -36,6 +37,7 @@ def auto_plan(
     what was left whole, and why.
 
     `options` are those of ShardingPlan, and win over what is found. `styles` adds to the found ones.
+    For a model that is already sharded on this mesh, it returns the plan that was applied.
 
     >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
     >>> plan = pk.auto_plan(mlp, pk.Mesh(data=2, tp=2), dp="data")
@@ -50,6 +52,8 @@ def auto_plan(
             f"auto_plan has no option {unknown[0]!r}. It takes the roles dp, rep and tp, and the options "
             f"{', '.join(known)}."
         )
+    if (applied := plan_of(model)) is not None and applied.mesh == mesh and not options:
+        return applied
     roles = assign_roles(mesh, {"dp": dp, "rep": rep, "tp": tp}, options)
     declared = _declared_groups(model, roles["tp"]) if roles["tp"] else []
     return plan_for(model, mesh, roles, declared, options)

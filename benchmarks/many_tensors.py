@@ -37,12 +37,12 @@ def load_matching(path: str, state: dict[str, Any]) -> None:
 
 
 def load_other_names(path: str, state: dict[str, Any]) -> None:
+    message = ""
     try:
         pk.load(path, state)
     except pk.CheckpointError as error:
-        assert len(str(error)) < 10_000, "the error is too long to read"
-    else:
-        raise AssertionError("names that do not match were loaded")
+        message = str(error)
+    assert 0 < len(message) < 10_000, "there was no error, or one too long to read"
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:

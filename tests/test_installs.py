@@ -39,9 +39,9 @@ assert pk.diff("memory://ckpt", pk.convert("memory://ckpt", "state.pt")).same
 assert pk.open_checkpoint("state.pt").verify().checksummed
 plan = pk.plan_load(pk.open_checkpoint("ckpt"), pk.Layout(pk.Mesh(tp=3), None, "tp"))
 assert len(plan.to_frame()) == 6
+pk.show(plan, display=False).savefig("plan.png")
+assert pk.explore(plan).get_state()
 shell = InteractiveShell.instance()
-assert "image/png" in shell.display_formatter.format(pk.show(plan, display=False))[0]
-assert "text/plain" in shell.display_formatter.format(pk.explore(plan))[0]
 shell.run_line_magic("load_ext", "parakit")
 with pk.Cluster(1) as cluster:
     shell.run_cell("%%ranks\\nanswer = rank + 42").raise_error()

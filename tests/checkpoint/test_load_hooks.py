@@ -84,6 +84,21 @@ def hook_that_looks_at_values():
     return with_hook(nn.Embedding(2, 2), scale), {"weight": noise(2, 2), "scale": torch.tensor(3.0)}
 
 
+def hook_that_goes_by_dtype():
+    def dequantize(state):
+        if state["weight"].dtype == torch.int8:
+            state["weight"] = state["weight"].float() / 127
+
+    return with_hook(nn.Embedding(2, 2), dequantize), {"weight": noise(2, 2, dtype=torch.int8)}
+
+
+def number_that_became_a_tensor():
+    def wrap(state):
+        state["scale"] = torch.as_tensor(state["scale"])
+
+    return with_hook(nn.ParameterDict({"scale": torch.tensor(1.0)}), wrap), {"scale": 0.5}
+
+
 def missing_key_that_is_forgiven():
     module = nn.Linear(2, 2)
     module.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.remove("bias"))
@@ -117,6 +132,8 @@ def tie_that_one_old_name_fills():
         table_that_is_stretched,
         names_that_move_along,
         hook_that_looks_at_values,
+        hook_that_goes_by_dtype,
+        number_that_became_a_tensor,
         missing_key_that_is_forgiven,
         overridden_method,
         tie_that_one_old_name_fills,
@@ -163,6 +180,38 @@ def test_a_load_that_the_hooks_refuse_changes_nothing(tmp_path, fault):
     with raises("not changed"):
         pk.load(tmp_path, module)
     assert_same(module.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    "make", [fused_below_the_root, lambda: (nn.BatchNorm1d(2), nn.BatchNorm1d(2).state_dict())]
+)
+def test_a_loss_of_precision_still_needs_cast(tmp_path, make):
+    expected, saved = make()
+    expected.bfloat16().load_state_dict(saved)
+    pk.save(tmp_path, saved, fsync=False)
+    module = make()[0].bfloat16()
+    before = copy.deepcopy(module.state_dict())
+    with raises("cast=True"):
+        pk.load(tmp_path, module)
+    with pytest.warns(UserWarning, match="cast=True"):
+        assert_same(pk.load(tmp_path, module, strict=False).state_dict(), before)
+    assert_same(pk.load(tmp_path, module, cast=True).state_dict(), expected.state_dict())
+
+
+def test_a_lenient_override_passes_over_nothing_in_silence(tmp_path):
+    class ByDefault(nn.Linear):
+        def load_state_dict(self, state, strict=False):
+            return super().load_state_dict(state, strict)
+
+    class Always(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict(state, strict=False)
+
+    pk.save(tmp_path, {"weight": noise(2, 2)}, fsync=False)
+    with raises("missing: 'bias'"):
+        pk.load(tmp_path, ByDefault(2, 2))
+    with pytest.warns(UserWarning, match="lack 1 key, such as 'bias'"):
+        assert_same(pk.load(tmp_path, Always(2, 2)).weight, noise(2, 2))
 
 
 def test_hooks_work_inside_wrappers(tmp_path):

@@ -38,7 +38,7 @@ class Inflater:
             self._taken += len(packed)
         try:
             data = self._stream.decompress(packed, min(most, _STEP))
-        except zlib_ng.error as error:
+        except zlib_ng.error as error:  # type: ignore[misc]  # Its stub takes the class for an instance.
             raise ValueError(f"a compressed record is damaged ({error})") from None
         if not data and (self._stream.eof or not packed):
             raise EOFError("a compressed record is cut short")

@@ -233,18 +233,24 @@ class Restoration:
 
     def _through_hooks(self, hooked: HookedLoad, live: dict[str, Any], path: str) -> None:
         values, buffers = {}, dict[int, torch.Tensor]()
+        seen = {id(value) for name, value in live.items() if hooked.is_seen_by_hooks(name)}
         for name, node in hooked.nodes.items():
-            inner, target, is_seen = join(path, name), live.get(name), hooked.is_seen_by_hooks(name)
+            inner = join(path, name)
+            target: Any = live.get(name)
             if name not in hooked.misfits:
                 # A hook may move this entry to another name, so it is not read into the module itself.
-                if is_seen and isinstance(target, torch.Tensor) and not isinstance(examine(target), str):
+                is_tensor = type(node) is Stored and isinstance(target, torch.Tensor)
+                if id(target) in seen and is_tensor and not isinstance(examine(target), str):
                     if id(target) not in buffers:
-                        buffers[id(target)] = empty_like(target, target.dtype)
+                        buffers[id(target)] = empty_like(target, hooked.saved_dtype(name))
                     target = buffers[id(target)]
                 values[name] = self._restore(target, node, inner, in_place=True, loose=False)
-            elif is_seen:
+            elif hooked.is_seen_by_hooks(name):
                 values[name] = self.requests.build(node, None, inner)
         self.claimed += [join(path, name) for name in hooked.misfits.difference(hooked.unexpected)]
+        for name, (given, wanted) in hooked.lossy.items():
+            detail = f"comes from the load hooks as {given}, but the target is {wanted}; pass cast=True"
+            self.requests.problems.append(Problem("dtype", join(path, name), detail))
         self._missing += [(join(path, name), None) for name in hooked.missing]
         self._spare += [(join(path, name), None) for name in hooked.unexpected]
         self.actions.append(partial(hooked.apply, values))

@@ -110,13 +110,13 @@ def watching_load(module: nn.Module) -> Iterator[Findings]:
 
 
 @contextmanager
-def before_each_copy(module: nn.Module, prepare: Callable[[torch.Tensor, Any], Any]) -> Iterator[None]:
-    """Has `load_state_dict` copy `prepare(target, value)`, for the value that the other hooks have left."""
+def before_each_copy(module: nn.Module, prepare: Callable[[str, torch.Tensor, Any], Any]) -> Iterator[None]:
+    """Has `load_state_dict` copy `prepare(key, target, value)`, for the value that other hooks have left."""
 
     def hook(child: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, target in (*child._parameters.items(), *child._buffers.items()):
             if target is not None and prefix + name in state:
-                state[prefix + name] = prepare(target, state[prefix + name])
+                state[prefix + name] = prepare(prefix + name, target, state[prefix + name])
 
     with ExitStack() as handles:
         for child in module.modules():

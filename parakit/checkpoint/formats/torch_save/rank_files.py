@@ -113,7 +113,7 @@ class RankFilesCheckpoint(TorchFiles):
         if len(self._series.numbers[0]) > 1:
             problem = "the names of the files have several ranks, so their order is not known"
         elif not all(-len(shape) <= dim < len(shape) for shape in shapes):
-            problem = f"it has the shape {tuple(min(shapes, key=len))}"
+            problem = f"it has the shape {parts[0].view.shape}"
         elif len({(p.view.dtype, *_without(p.view.shape, dim)) for p in parts}) > 1:
             problem = "its parts differ in dtype or in the other dims"
         if problem:

@@ -83,7 +83,7 @@ class ZipReader:
             most = min(self.records[name].size, _MOST_INFLATED) + 1
             try:
                 data = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(data, most)
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]  # Its stub takes the class for an instance.
                 raise ValueError(f"its compressed record {name!r} is damaged ({error})") from None
         # torch writes zero where it was told not to compute the sum.
         if self.records[name].crc not in (0, crc32(data)):

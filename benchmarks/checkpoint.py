@@ -1,4 +1,4 @@
-"""Saves and loads beside DCP, torch-checkpointing and the floor, on 2 ranks.
+"""Saves and loads beside the release, DCP, torch-checkpointing and the floor, on 2 ranks or on one.
 
 python -m benchmarks.checkpoint [case ...] [--rounds 9] [--folder DIR] [--without PEER ...]
 """
@@ -27,7 +27,7 @@ from parakit.tensors.dtensor import from_local
 from tests.ranks import run_ranks
 
 OURS, DCP, SAFETENSORS, TC, FLOOR = "parakit", "DCP", "DCP safetensors", "torch-checkpointing", "floor"
-RANK_0 = "rank 0 only"
+RELEASE, RANK_0 = "release", "rank 0 only"
 MEMORY_LIMIT_MB = 128
 
 Times = dict[str, float]
@@ -41,24 +41,28 @@ def near_floor(factor: float) -> Callable[[Times], tuple[str, bool]]:
     return lambda t: (f"{t[OURS] / t[FLOOR]:.2f}× the floor (≤ {factor}×)", t[OURS] / t[FLOOR] <= factor)
 
 
-def load_target(times: Times) -> tuple[str, bool]:
-    text, met = faster_than_dcp(3)(times)
-    ahead = times[SAFETENSORS] / times[OURS]
-    return f"{text}, {ahead:.2f}× its safetensors reader (> 1×)", met and ahead > 1
+def faster_than_release(factor: float) -> Callable[[Times], tuple[str, bool]]:
+    return lambda t: (
+        f"{t[RELEASE] / t[OURS]:.2f}× the release (≥ {factor}×)",
+        t[RELEASE] / t[OURS] >= factor,
+    )
 
 
 # Each case: its title, the Bench method with its arguments, and its target.
 CASES: dict[str, tuple[str, str, dict[str, Any], Any]] = {
-    "save": ("1.08 GB save, no fsync", "save", {}, faster_than_dcp(3)),
+    "save": ("1.08 GB save, no fsync", "save", {}, near_floor(1.1)),
     "fsync": ("1.08 GB save, fsync", "save", {"fsync": True}, near_floor(1.15)),
-    "load": ("1.08 GB load, same layout", "load", {}, load_target),
+    "load": ("1.08 GB load, same layout", "load", {}, near_floor(1.1)),
     "reshard": ("1.08 GB load, rows into columns", "load", {"dim": 1}, faster_than_dcp(2.5)),
     "cold": ("1.08 GB load, cold cache", "load", {"cold": True}, None),
-    "async": ("1.08 GB save_async stall (floor: a copy)", "stall", {}, near_floor(1.25)),
+    "async": ("1.08 GB save_async stall (floor: a copy)", "stall", {}, near_floor(1.1)),
     "replicated": ("1.08 GB replicated save, no fsync", "replicated", {}, None),
     "small-save": ("5,000 × 16 KB save", "save", {"model": "small"}, faster_than_dcp(15)),
     "small-load": ("5,000 × 16 KB load", "load", {"model": "small"}, faster_than_dcp(15)),
     "small-reshard": ("5,000 × 16 KB reshard", "load", {"model": "small", "dim": 1}, faster_than_dcp(15)),
+    "alone": ("1.08 GB load, one rank with 2 cores", "alone", {"cores": 2}, faster_than_release(1.5)),
+    "one-core": ("1.08 GB load, one rank with 1 core", "alone", {"cores": 1}, faster_than_release(0.95)),
+    "alone-save": ("1.08 GB save, one rank with 2 cores", "alone", {"cores": 2, "saves": True}, None),
 }
 MEMORY_CASES = {"memory": 12, "memory-10gb": 145}  # Layers of the decoder.
 
@@ -91,11 +95,14 @@ class Bench:
     def __init__(self, folder: str, rounds: int, without: list[str]) -> None:
         self.folder, self.rounds, self.without = folder, rounds, without
         self.state, self.saved = cache(make_state), cache(self._saved)
+        self.release = release = peers.release(folder)
         self.savers = {
             OURS: lambda path, state, fsync: pk.save(path, state, fsync=fsync),
+            RELEASE: lambda path, state, fsync: release.save(path, state, fsync=fsync),
             DCP: peers.dcp_save,
         }
-        self.loaders = {OURS: pk.load, DCP: peers.dcp_load, SAFETENSORS: peers.dcp_load_safetensors}
+        self.loaders = {OURS: pk.load, RELEASE: release.load, DCP: peers.dcp_load}
+        self.loaders[SAFETENSORS] = peers.dcp_load_safetensors
         if peers.HAS_TORCH_CHECKPOINTING and TC not in without:
             package = peers.TorchCheckpointing()
             self.savers[TC], self.loaders[TC] = package.save, package.load
@@ -113,7 +120,7 @@ class Bench:
         for _ in range(self.rounds + 1):
             # What ran just before decides how warm the free pages are, so no one keeps a place in the queue.
             for name, taken in order.sample(list(times.items()), len(times)):
-                if len(taken) == 1 and taken[0] > 3 and name not in (OURS, FLOOR):
+                if len(taken) == 1 and taken[0] > 3 and name not in (OURS, RELEASE, FLOOR):
                     continue
                 before(name)
                 dist.barrier()
@@ -143,7 +150,7 @@ class Bench:
         state = self.state(model, dim)
         samples = [(local, local.flatten()[-1].item()) for local in peers.local_tensors(state)]
         names = [name for name in self.loaders if name not in self.without and (name != FLOOR or dim == 0)]
-        paths = {name: self.saved(model, OURS if name == SAFETENSORS else name) for name in names}
+        paths = {name: self.saved(model, OURS if name in (SAFETENSORS, RELEASE) else name) for name in names}
 
         def before(name: str) -> None:
             for local, _ in samples:
@@ -160,11 +167,19 @@ class Bench:
             {name: partial(self.loaders[name], paths[name], state) for name in names}, before, check
         )
 
+    def alone(self, cores: int, saves: bool = False) -> Times:
+        every = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, sorted(every)[:cores])
+        times = self.save() if saves else self.load()
+        os.sched_setaffinity(0, every)
+        return times
+
     def stall(self) -> Times:
         state, path = self.state("decoder", 0), f"{self.folder}/out"
         pairs = [(torch.zeros_like(local), local) for local in peers.local_tensors(state)]
         contenders = {
             OURS: partial(pk.save_async, path, state, fsync=False),
+            RELEASE: partial(self.release.save_async, path, state, fsync=False),
             DCP: partial(peers.dcp_save_async, path, state),
             FLOOR: lambda: [kept.copy_(local) for kept, local in pairs],
         }
@@ -174,6 +189,7 @@ class Bench:
         state, path = make_state("decoder", None), f"{self.folder}/out"
         contenders = {
             OURS: partial(pk.save, path, state, fsync=False),
+            RELEASE: partial(self.release.save, path, state, fsync=False),
             "unchecked": partial(pk.save, path, state, fsync=False, check_replicas=False),
             RANK_0: partial(pk.save, path, {} if dist.get_rank() else state, fsync=False),
             DCP: partial(peers.dcp_save, path, state, False),
@@ -193,16 +209,16 @@ class Bench:
                 state[name] = from_local(part.view(spec.boxes(dist.get_rank())[0].sizes), spec)
             for operation in operations:
                 Path("/proc/self/clear_refs").write_text("5")
-                start = _peak_bytes()
+                start = peak_bytes()
                 pk.save(path, state, fsync=False) if operation == "save" else pk.load(path, state)
-                rise = torch.tensor((_peak_bytes() - start) / 1e6)
+                rise = torch.tensor((peak_bytes() - start) / 1e6)
                 dist.all_reduce(rise, dist.ReduceOp.MAX)
                 rises[operation] = rise.item()
         self.clear()
         return rises
 
     def _saved(self, model: str, name: str) -> str:
-        path = f"{self.folder}/{model}-{name}"
+        path = f"{self.folder}/{model}-{name}-{dist.get_world_size()}"
         self.savers[name](path, self.state(model, 0), True)
         dist.barrier()
         for file in Path(path).iterdir():  # So that every contender starts from a full page cache.
@@ -212,7 +228,7 @@ class Bench:
         return path
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
@@ -227,7 +243,7 @@ def on_rank(cases: list[str], folder: str, rounds: int, without: list[str]) -> d
 
 
 def report(results: dict[str, Times]) -> None:
-    columns = [OURS, DCP, SAFETENSORS, TC, FLOOR]
+    columns = [OURS, RELEASE, DCP, SAFETENSORS, TC, FLOOR]
     print(f"| Work, in seconds | {' | '.join(columns)} | Result (target) | |\n|{'---|' * (len(columns) + 3)}")
     for case in (case for case in results if case in CASES):
         (title, _, _, target), times = CASES[case], results[case]
@@ -259,13 +275,24 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"{', '.join(known)}; all but the last by default")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--folder", help="on the disk to measure; the temporary folder by default")
-    parser.add_argument("--without", nargs="+", default=[], choices=[DCP, SAFETENSORS, TC], metavar="PEER")
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=[RELEASE, DCP, SAFETENSORS, TC], metavar="PEER"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(known):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        job = (arguments.cases or known[:-1], folder, arguments.rounds, arguments.without)
-        report(run_ranks(2, on_rank, *job, timeout=1800)[0])
+        peers.unpack_release(folder)
+        cases, results = arguments.cases or known[:-1], {}
+        alone = [case for case in cases if case in CASES and CASES[case][1] == "alone"]
+        for ranks, chosen, spared in (
+            (2, [c for c in cases if c not in alone], []),
+            (1, alone, [SAFETENSORS, TC]),
+        ):
+            if chosen:
+                job = (chosen, folder, arguments.rounds, arguments.without + spared)
+                results |= run_ranks(ranks, on_rank, *job, timeout=1800)[0]
+        report(results)
 
 
 if __name__ == "__main__":

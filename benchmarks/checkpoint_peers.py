@@ -1,12 +1,17 @@
-"""The checkpoint benchmark's peers: torch's DCP, the torch-checkpointing package, and the floor."""
+"""The checkpoint benchmark's peers: the last release, torch's DCP, torch-checkpointing, and the floor."""
 
 from __future__ import annotations
 
 import importlib.util
 import inspect
+import io
 import os
+import re
+import subprocess
 import sys
+import tarfile
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +21,24 @@ import xxhash
 
 State = dict[str, Any]
 
+RELEASE_COMMIT = "3342c3f"
 BLOCK = 512 << 10
 HAS_TORCH_CHECKPOINTING = importlib.util.find_spec("torch_checkpointing") is not None
+
+
+def unpack_release(folder: str) -> None:
+    """Puts the release into a folder as `parakit_release`, so that both can take turns in one process."""
+    command = ["git", "archive", f"{RELEASE_COMMIT}:parakit"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(package := Path(folder, "parakit_release"), filter="data")
+    for file in package.rglob("*.py"):
+        file.write_text(re.sub(r"\b(from|import) parakit\b", r"\1 parakit_release", file.read_text()))
+
+
+def release(folder: str) -> Any:
+    sys.path.append(folder)
+    return importlib.import_module("parakit_release")
 
 
 def local_tensors(state: State) -> list[torch.Tensor]:

@@ -23,8 +23,18 @@ def fill_store(store, folder):
             store.put_folder(folder / "step", f"{run}/step-{step:08d}")
 
 
-def cases(out):
-    """By name: a call, and the most round trips in series that it may take. Conversions go under `out`."""
+COMPARED = [
+    "load saved by 64 ranks",
+    "verify from 8 ranks",
+    "convert from 8 ranks to one file",
+    "manager's load among 200 steps",
+]
+"""The benchmark also times these on the release."""
+
+
+def cases(pk):
+    """By name: a call of this package, and the most round trips in series that it may take."""
+    out = "s3://bucket/out"
     eight, run = "s3://bucket/from8", "s3://bucket/run"
     columns = pk.Layout(pk.Mesh(dp=8), None, "dp")
     return {

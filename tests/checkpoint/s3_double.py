@@ -11,6 +11,7 @@ from xml.sax.saxutils import escape
 
 import fsspec
 import pytest
+import torch.distributed as dist
 
 from tests.checkpoint import s3_server
 
@@ -26,6 +27,13 @@ def point_at(port, patch):
     for name, value in variables.items():
         patch.setenv(name, value)
     patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": variables["AWS_ENDPOINT_URL"]})
+
+
+def mark():
+    """Every rank calls it after a load. The bytes sent since the last mark go to `Store.sent_by_mark`."""
+    if dist.get_rank() == 0:
+        fsspec.filesystem("s3").pipe_file("bucket/mark", b"")
+    dist.barrier()
 
 
 @contextlib.contextmanager
@@ -51,7 +59,7 @@ class Store(http.server.ThreadingHTTPServer):
         self.delay, self.bytes_per_second = delay, bytes_per_second
         self.objects, self.uploads, self.sent, self.lock = {}, {}, [], threading.Lock()
         self.on_request = lambda method, key, query: None
-        self.has_conditional_writes = True
+        self.has_conditional_writes, self.sent_by_mark = True, []
 
     def put_folder(self, folder, prefix):
         for path in folder.iterdir():
@@ -94,6 +102,9 @@ class Store(http.server.ThreadingHTTPServer):
         """A status, and the body of the reply."""
         if not key:
             return 200, self._listing(query) if method == "GET" else b""
+        if key == "mark":
+            self.sent_by_mark.append(sum(self.sent))
+            self.sent.clear()
         if "uploads" in query:
             self.uploads[upload := os.urandom(8).hex()] = {}
             return 200, f"<Result><UploadId>{upload}</UploadId></Result>".encode()

@@ -16,7 +16,7 @@ from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
-LARGE = {"w": noise(5000, 1600), "b": noise(7)}  # Four parts.
+LARGE = {"w": noise(3000, 1600), "b": noise(7)}  # Four parts.
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +33,9 @@ def store(server):
     server.on_request, server.has_conditional_writes = lambda *request: None, True
 
 
-@pytest.mark.parametrize("name", distant.cases(""))
+@pytest.mark.parametrize("name", distant.cases(pk))
 def test_round_trips_in_series(store, name):
-    work, most = distant.cases("s3://bucket/out")[name]
+    work, most = distant.cases(pk)[name]
     assert 3 <= store.round_trips(work) <= most
 
 
@@ -158,8 +158,6 @@ def load_as(path, name, **options):
 
 
 def load_on_ranks(port, folder):
-    import fsspec
-
     patch, found = pytest.MonkeyPatch(), {}
     s3_double.point_at(port, patch)
     # Many rounds, and a tree of two levels.
@@ -168,9 +166,7 @@ def load_on_ranks(port, folder):
     patch.setattr(relay, "FAN_OUT", 2)
     for url, name, share_reads in SHARED:
         found[url, name, share_reads] = load_as(url, name, share_reads=share_reads)
-        if dist.get_rank() == 0:
-            fsspec.filesystem("s3").pipe_file("bucket/mark", b"")
-        dist.barrier()
+        s3_double.mark()
     for name in ("flipped", "missing"):
         with pytest.raises(pk.CheckpointError) as error:
             load_as(folder / name, "replicas", share_reads=True)
@@ -187,7 +183,7 @@ def load_on_ranks(port, folder):
 @pytest.fixture(scope="module")
 def shared(server):
     """The results of 4 ranks, and the bytes that the store sent in each case of SHARED."""
-    folder, sent = server.folder, []
+    folder = server.folder
     pk.save(folder / "state", WHOLE, fsync=False)
     for name in ("shared", "flipped", "missing"):
         pk.convert(folder / "state", folder / name, layout=pk.Layout(pk.Mesh(dp=3), "dp"), fsync=False)
@@ -199,11 +195,9 @@ def shared(server):
         pk.save(folder / "own", {"w": torch.full((999,), float(value))}, overwrite=True, fsync=False)
         pk.convert(folder / "own", f"s3://bucket/own{value}/model.safetensors")
     server.sent.clear()
-    server.on_request = lambda method, key, query: sent.append(sum(server.sent)) if key == "mark" else None
     results = run_ranks(4, load_on_ranks, server.server_port, folder)
-    server.on_request = lambda *request: None
     size = sum(path.stat().st_size for path in (folder / "shared").iterdir())
-    return results, {case: (b - a) / size for case, a, b in zip(SHARED, [0, *sent], sent, strict=False)}, size
+    return results, {case: sent / size for case, sent in zip(SHARED, server.sent_by_mark, strict=True)}, size
 
 
 @pytest.mark.parametrize("case", SHARED, ids=str)

@@ -28,7 +28,7 @@ PATIENCE = 60.0
 
 REQUEST_BYTES = 4 << 20
 IN_FLIGHT = 12
-PART_BYTES = 8 << 20
+PART_BYTES = 5 << 20  # The least that S3 takes: the most connections for the memory.
 MOST_PARTS = 9000  # S3 allows 10,000
 CONNECTIONS = 128
 

@@ -14,8 +14,8 @@ from parakit.checkpoint.stores import remote
 from parakit.checkpoint.stores.interface import Writer
 from parakit.checkpoint.stores.remote import RemoteStorage, retrying
 
-UPLOAD_BYTES = 128 << 20
-"""Under way at a time, for one file."""
+UPLOAD_BYTES = 70 << 20
+"""Under way at a time, for one file. The client holds a copy of as much."""
 
 
 class S3Storage(RemoteStorage):

@@ -37,7 +37,7 @@ from parakit.planning.save_plan import SavePlan
 SUMS_KEY = "parakit_xxh3"
 SAVE_KEY = "parakit_save"
 
-_SMALL_FILE_BYTES, _SMALL_FILES_AT_ONCE = 4 << 20, 16
+_SMALL_FILE_BYTES, _SMALL_FILES_AT_ONCE = 4 << 20, 12
 
 
 class Piece(NamedTuple):

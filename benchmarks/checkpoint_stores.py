@@ -16,6 +16,7 @@ from typing import Any
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import parakit as pk
 from benchmarks import checkpoint_peers as peers
@@ -40,9 +41,7 @@ def timed(work: Callable[[], Any]) -> float:
 
 
 def round_trips(folder: str, with_release: bool) -> None:
-    print(
-        f"| With {DELAY * 1000:g} ms a request | Round trips in series | Target | | Seconds | Release, seconds |"
-    )
+    print(f"| At {DELAY * 1000:g} ms a request | Round trips in series | Target | | Seconds | Release |")
     print("|---" * 6 + "|")
     with s3_double.running() as store:
         distant.fill_store(store, Path(folder))
@@ -91,9 +90,8 @@ def bandwidth(folder: str, with_release: bool) -> None:
     with s3_double.running(delay=DELAY, bytes_per_second=limit) as store:
         (ours,) = run_ranks(1, transfer, store.server_port, folder, False)
         (before,) = run_ranks(1, transfer, store.server_port, folder, True) if with_release else [{}]
-    print(
-        f"\n| 1.08 GB at {limit / 1e6:g} MB/s a connection | Times one connection (≥ 6×) | Extra MB (≤ 256) | | Release, on 273 MB |"
-    )
+    title = f"1.08 GB at {limit / 1e6:g} MB/s a connection"
+    print(f"\n| {title} | Times one connection (≥ 6×) | Extra MB (≤ 256) | | Release, on 273 MB |")
     print("|---" * 5 + "|")
     for verb, (rate, rise) in ours.items():
         is_met = rate >= 6 * limit and rise <= MEMORY_LIMIT_MB
@@ -108,7 +106,8 @@ def load_everywhere(port: int, folder: str, layouts: list[pk.Layout], with_relea
             wholes = distant.small_model()
             state = {name: pk.distribute(whole * 0, layout, source=None) for name, whole in wholes.items()}
             package.load("s3://bucket/from8", state)
-            assert torch.equal(state["t99"].full_tensor(), wholes["t99"])
+            (box,) = layout.boxes(wholes["t99"].shape, dist.get_rank())
+            assert torch.equal(state["t99"].to_local(), wholes["t99"][box.slices])
             s3_double.mark()
 
 

@@ -115,7 +115,7 @@ class _Match:
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others of its match. Only a checkpoint without an identity has a `place`."""
+    """What a rank tells the others of its match. Only a checkpoint without checksums has a `place`."""
 
     identity: str
     place: bytes
@@ -154,10 +154,10 @@ class Loading:
             if is_one_path:
                 raise ReplacedError.of(checkpoint.path)
             raise CheckpointError("The ranks opened different checkpoints. Give every rank the same path.")
-        # Without an identity, files of one name may still differ: in two folders, or on two hosts' own disks.
-        if not checkpoint.identity:
-            is_one_place = len({report.place for report, _ in reports}) == 1
-            is_shared &= is_one_place and bool(self._options.share_reads or not checkpoint.storage.is_local)
+        # Without checksums, files of one name may differ unnoticed: in two folders, or on two hosts' disks.
+        if (places := {report.place for report, _ in reports}) != {b""}:
+            is_vouched_for = self._options.share_reads or not checkpoint.storage.is_local
+            is_shared = is_shared and len(places) == 1 and bool(is_vouched_for)
         problems = _all_problems(peers, match.restoration, reports)
         # Whatever a failed attempt has overwritten must be overwritten again.
         if problems and (self._options.strict or any(report.leaves_stale for report, _ in reports)):
@@ -227,7 +227,7 @@ class Loading:
     def _report(self, match: _Match) -> _Report:
         stale = self._overwritten and self._overwritten - {request.path for request in match.filled.values()}
         checkpoint, spare = match.checkpoint, match.restoration.unexpected
-        place = b"" if checkpoint.identity else os.fsencode(checkpoint.path)
+        place = b"" if checkpoint.checksummed else os.fsencode(checkpoint.path)
         return _Report(checkpoint.identity, place, match.problems, spare, bool(stale))
 
     def _read(self, match: _Match, fetching: Fetching, sinks: Sinks, is_shared: bool) -> None:

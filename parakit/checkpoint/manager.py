@@ -11,6 +11,7 @@ from typing import Any
 
 from parakit.checkpoint import loading, saving
 from parakit.checkpoint.agreement.members import Group
+from parakit.checkpoint.agreement.peers import LostContactError
 from parakit.checkpoint.formats.native.run_folder import RunFolder
 from parakit.checkpoint.io.in_flight import wait_for_saves
 from parakit.checkpoint.stores.storage import DamageError, DeletedError, PathLike, Storage, storage_for
@@ -118,6 +119,8 @@ class CheckpointManager:
             try:
                 job.fill_from(self.path_of(step))
                 return step
+            except LostContactError:
+                raise
             except CheckpointError as error:
                 if isinstance(error, DeletedError) or not ask(partial(self._run.is_committed, step)):
                     # A job that is still running has pruned it, after it committed a later one.

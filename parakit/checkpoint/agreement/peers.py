@@ -31,6 +31,10 @@ _MOST_FAILURES_SHOWN = 8
 _KINDS = (CheckpointError, DamageError, ReplacedError, DeletedError)
 
 
+class LostContactError(CheckpointError):
+    """The ranks can no longer agree on anything."""
+
+
 class Outcome(msgspec.Struct, array_like=True):
     """What a step reported, or the text of its error and its place in `_KINDS`."""
 
@@ -231,7 +235,7 @@ def losing_contact() -> Iterator[None]:
     except RuntimeError as error:
         if isinstance(error, ParakitError):
             raise
-        raise CheckpointError(
+        raise LostContactError(
             "Lost contact with another rank: it has died, or never made this call, as every rank must. "
             f"Whichever checkpoint is on disk is whole. ({error})"
         ) from error

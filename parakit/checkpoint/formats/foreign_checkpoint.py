@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from parakit.checkpoint.formats.crc import CrcReader, Span
 from parakit.checkpoint.formats.layouts import arrange
 from parakit.checkpoint.formats.paths import require_inside
-from parakit.checkpoint.formats.reader import Backend, Verification
+from parakit.checkpoint.formats.reader import FILES_AT_ONCE, Backend, Verification
 from parakit.checkpoint.io.fetching import Place
 from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.stores.storage import DamageError, Storage, UnsupportedError, reading
+from parakit.checkpoint.stores.threads import map_in_threads
 from parakit.errors import CheckpointError
 from parakit.geometry.dtypes import ITEMSIZES
 from parakit.geometry.spec import ModelSpecs, TensorSpec
@@ -87,7 +88,9 @@ class ForeignCheckpoint(Backend):
         for name, chunk in chunks:
             piece = self._pieces[name][chunk]
             wanted[piece.file][name, chunk] = piece
-        for file, pieces in wanted.items():
+
+        def find_in(file: str) -> None:
+            pieces = wanted[file]
             with self._opened(file, next(iter(pieces))[0]) as reader:
                 new = {key: piece for key, piece in pieces.items() if key not in self._located}
                 self._announce(reader, list(new.values()))
@@ -97,6 +100,8 @@ class ForeignCheckpoint(Backend):
                     except Exception:
                         with self._parsing(file, key[0]):
                             raise
+
+        map_in_threads(find_in, list(wanted), min(self.storage.concurrency, FILES_AT_ONCE))
 
     def verify(self, *, progress: bool | None = None) -> Verification:
         for reader in self._readers.values():

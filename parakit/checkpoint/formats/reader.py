@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_FAULTS_SHOWN = 20
-_FILES_VERIFIED_AT_ONCE = 4
+FILES_AT_ONCE = 4
+"""In a distant store, of files that are read in order. Each has a read-ahead of its own."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -172,7 +173,7 @@ class Backend(Source):
 
     def faults_among(self, by_file: dict[str, list[tuple[str, int]]], progress: Progress) -> Iterable[str]:
         """What is wrong with the chunks of these files."""
-        at_once = min(self.storage.concurrency, _FILES_VERIFIED_AT_ONCE)
+        at_once = min(self.storage.concurrency, FILES_AT_ONCE)
         found = map_in_threads(
             lambda f: list(self.faults_in(f, by_file[f], progress)), list(by_file), at_once
         )

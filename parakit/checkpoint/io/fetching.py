@@ -14,7 +14,14 @@ from weakref import WeakKeyDictionary
 
 from parakit.checkpoint.io.progress import Progress
 from parakit.checkpoint.io.windows import WINDOW as WINDOW
-from parakit.checkpoint.io.windows import ChecksumError, Window, carry_out, windows_of, windows_to_check
+from parakit.checkpoint.io.windows import (
+    ChecksumError,
+    Window,
+    batches_of,
+    carry_out,
+    windows_of,
+    windows_to_check,
+)
 from parakit.checkpoint.io.windows import Fetch as Fetch
 from parakit.checkpoint.io.windows import Place as Place
 from parakit.checkpoint.io.windows import Sink as Sink
@@ -67,7 +74,7 @@ class Stripe(NamedTuple):
     windows: list[Window]
 
     def ranges(self) -> Ranges:
-        return joined([(w.offset, w.offset + w.stop - w.start) for w in self.windows])
+        return joined([(w.offset, w.end) for w in self.windows])
 
 
 class Fetching:
@@ -83,7 +90,7 @@ class Fetching:
         """`checks` are the (stored name, chunk) pairs to read only for their sums."""
         self._storage = checkpoint.storage
         self._gathers: list[tuple[str, Place, Fetch]] = []
-        checkpoint.prepare([(item.name, item.read.chunk) for item in fetches])
+        checkpoint.prepare((item.name, item.read.chunk) for item in fetches)
         by_reader: dict[tuple[str, Reader], list[Window]] = defaultdict(list)
         for file, items in _by_file(checkpoint, fetches).items():
             for item in items:
@@ -125,10 +132,7 @@ class Fetching:
         stripes = self.stripes if stripes is None else stripes
         threads = files_at_once = threads_for(self.nbytes, self._window_count, threads)
         if self._storage.concurrency > 1:
-            spans = (
-                s.windows[-1].offset + s.windows[-1].stop - s.windows[-1].start - s.windows[0].offset
-                for s in stripes
-            )
+            spans = (stripe.windows[-1].end - stripe.windows[0].offset for stripe in stripes)
             threads = min(self._storage.concurrency, UNDER_WAY_BYTES // max(spans, default=1))
             files_at_once = (
                 self._storage.concurrency if self.nbytes <= UNDER_WAY_BYTES else _ORDERED_FILES_AT_ONCE
@@ -137,7 +141,7 @@ class Fetching:
         def read_in_order(of_one_file: list[Stripe]) -> None:
             for stripe in of_one_file:
                 with stripe.reader:
-                    stripe.reader.expect([(w.offset, w.offset + w.stop - w.start) for w in stripe.windows])
+                    stripe.reader.expect([(w.offset, w.end) for w in stripe.windows])
                     self._carry_out(stripe, stripe.reader.read_into, progress, on_fault)
 
         map_in_threads(lambda stripe: self.finish(stripe, None, progress, on_fault), stripes, threads)
@@ -178,21 +182,25 @@ class Fetching:
         progress: Progress,
         on_fault: Callable[[CheckpointError], None] | None,
     ) -> None:
-        done = 0
-        for window in stripe.windows:
+        for batch in batches_of(stripe.windows):
             try:
-                carry_out(window, read_into)
-            except (OSError, EOFError, ChecksumError) as error:
-                try:
-                    _explain(error, self._storage.path_of(stripe.file), window.name)
-                except CheckpointError as fault:
-                    if on_fault is None:
-                        raise
-                    on_fault(fault)
-            if (done := done + window.stop - window.start) >= WINDOW:
-                progress.add(done)
-                done = 0
-        progress.add(done)
+                progress.add(carry_out(batch, read_into))
+            except (OSError, EOFError, ChecksumError):
+                for window in batch:  # One by one, to name each tensor at fault.
+                    try:
+                        self._carry_out_one(stripe.file, window, read_into)
+                    except CheckpointError as fault:
+                        if on_fault is None:
+                            raise
+                        on_fault(fault)
+
+    def _carry_out_one(self, file: str, window: Window, read_into: Callable[[int, memoryview], None]) -> None:
+        path = self._storage.path_of(file)
+        try:
+            with reading(path, repr(window.name)):
+                carry_out([window], read_into)
+        except ChecksumError as error:
+            raise DamageError(f"{path} is damaged: {error}.") from None
 
     def close(self) -> None:
         for _, reader in self._readers:
@@ -243,10 +251,3 @@ def _stripes(file: str, reader: Reader, windows: list[Window]) -> list[Stripe]:
 def _spare_descriptors() -> int:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return limit // 4 if limit > 0 else 1 << 20
-
-
-def _explain(error: Exception, path: str, name: str) -> None:
-    if isinstance(error, ChecksumError):
-        raise DamageError(f"{path} is damaged: {name!r} fails its checksum in {error}.") from None
-    with reading(path, repr(name)):
-        raise error

@@ -22,6 +22,7 @@ WINDOW = 1 << 20
 
 _RAW_DTYPES = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
 _WORTH_READING_IN_PLACE = 32 << 10
+_ALIGNMENT = max(_RAW_DTYPES)
 _thread = threading.local()
 
 
@@ -57,7 +58,7 @@ class Fetch(NamedTuple):
 
 
 class ChecksumError(Exception):
-    """Its text says which bytes."""
+    """Its text names the tensor and the bytes."""
 
 
 def raw_dtype(itemsize: int) -> np.dtype:
@@ -90,6 +91,10 @@ class Window(NamedTuple):
     cut: _Cut | None = None
     sink: Sink | None = None
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.stop - self.start
+
 
 def windows_of(place: Place, item: Fetch) -> list[Window]:
     name, read, ranges, sink = item
@@ -114,15 +119,35 @@ def windows_to_check(place: Place, name: str, nbytes: int) -> list[Window]:
     return [Window(place.offset + a, a, b, name, place.sums, block) for a, b in _on_grid([(0, nbytes)])]
 
 
-def carry_out(window: Window, read_into: Callable[[int, memoryview], None]) -> None:
-    offset, start, stop, _, sums, block, direct, cut, sink = window
-    data = _scratch()[: stop - start] if direct is None else direct
-    read_into(offset, data)
-    if sums is not None and not sums.startswith(block_sums(data, block), start // block * SUM_BYTES):
-        raise ChecksumError(f"bytes {offset:,} to {offset + len(data):,}")
-    if direct is None and sink is not None:
-        for position, sizes, dtype, taken, given in _copies(cut, start, stop):
-            sink[given] = np.ndarray(sizes, dtype, data, position)[taken]
+def batches_of(windows: list[Window]) -> Iterator[list[Window]]:
+    """Windows that one read can fetch: small ones that follow each other without a gap, or else just one."""
+    batch, first, end = list[Window](), 0, -1
+    for window in windows:
+        offset, start, stop, _, _, _, direct, _, _ = window
+        size = stop - start
+        if offset != end or direct is not None or end + size - first > WINDOW or (end - first) % _ALIGNMENT:
+            if batch:
+                yield batch
+            batch, first = [], offset
+        batch.append(window)
+        end = offset + size if direct is None else -1
+    if batch:
+        yield batch
+
+
+def carry_out(batch: list[Window], read_into: Callable[[int, memoryview], None]) -> int:
+    """Reads, checks and places one batch, and returns its size."""
+    first, last = batch[0].offset, batch[-1]
+    held = _scratch()[: last.end - first] if last.direct is None else last.direct
+    read_into(first, held)
+    for offset, start, stop, name, sums, block, direct, cut, sink in batch:
+        data = held[offset - first : offset - first + stop - start]
+        if sums is not None and not sums.startswith(block_sums(data, block), start // block * SUM_BYTES):
+            raise ChecksumError(f"{name!r} fails its checksum in bytes {offset:,} to {offset + len(data):,}")
+        if direct is None and sink is not None:
+            for position, sizes, dtype, taken, given in _copies(cut, start, stop):
+                sink[given] = np.ndarray(sizes, dtype, data, position)[taken]
+    return len(held)
 
 
 def _scratch() -> memoryview:

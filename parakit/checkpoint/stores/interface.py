@@ -117,6 +117,10 @@ class Storage(ABC):
     def entries(self) -> dict[str, Entry]:
         """What lies directly in the folder: nothing if it is absent, NotADirectoryError if it is a file."""
 
+    def names(self) -> list[str]:
+        """The names of `entries`, which may be cheaper to get alone."""
+        return list(self.entries())
+
     @abstractmethod
     def open(self, name: str) -> Reader:
         """A reader for one file. It fails only when it is used."""

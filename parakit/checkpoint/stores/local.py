@@ -50,6 +50,11 @@ class LocalStorage(Storage):
                         found[entry.name] = Entry(0)
         return found
 
+    def names(self) -> list[str]:
+        with suppress(FileNotFoundError), _looked_up(os.scandir, self.location) as listing:
+            return [entry.name for entry in listing]
+        return []
+
     def open(self, name: str) -> LocalReader:
         return LocalReader(self.path_of(name))
 

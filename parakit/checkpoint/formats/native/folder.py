@@ -217,7 +217,7 @@ def _may_be_committed(storage: Storage, save_id: str) -> bool:
 def discard(storage: Storage, begun: Begun, names: Iterable[str] | None = None) -> None:
     """Deletes the files of a save that will never be committed: all, or those with these names."""
     with suppress(OSError):
-        found = [name for name in storage.entries() if begun.save_id in name] if names is None else names
+        found = [name for name in storage.names() if begun.save_id in name] if names is None else names
         remove_ours(storage, found)
         if begun.is_new:
             storage.remove_folder()

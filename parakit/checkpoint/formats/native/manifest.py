@@ -120,7 +120,7 @@ def tabulate(specs: ModelSpecs, divisions: Mapping[str, Division]) -> TensorTabl
 
 
 def read_table(table: TensorTable, world_size: int) -> tuple[ModelSpecs, dict[str, Division]]:
-    """The inverse of `tabulate`. Equal entries share one spec."""
+    """The inverse of `tabulate`. Equal entries, and no others, share one spec."""
     meshes = [_read_mesh(entry, world_size) for entry in table.meshes]
     layouts = [_read_layout(entry, meshes[entry.mesh]) for entry in table.layouts]
     known: dict[_Tensor, tuple[TensorSpec, Division]] = {}

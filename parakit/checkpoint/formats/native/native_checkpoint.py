@@ -64,8 +64,8 @@ class NativeCheckpoint(Backend):
         self.tensors, self.ties, self.tree = manifest.specs, manifest.specs.ties, manifest.tree
         self.identity = manifest.save_id
         self._files = {(file.rank, file.slot): file for file in manifest.files}
-        self._chunks: dict[tuple[int, int], Chunks] = {}
-        self._located: dict[tuple[Chunks, int, str], _Expected] = {}
+        self._chunks: dict[int, Chunks] = {}
+        self._located: dict[tuple[int, int], _Expected] = {}
         self._headers: dict[str, _Places] = {}
         self._place_count = 0
         self._fetched: dict[str, bytes] = {}
@@ -75,14 +75,15 @@ class NativeCheckpoint(Backend):
         return dict(followers(self.tree))
 
     def chunks(self, name: str) -> Chunks:
-        spec, division = self.tensors[name], self._manifest.divisions[self.ties.get(name, name)]
-        # The manifest shares these objects between equal entries, and hashing their values is slow.
-        chunks = self._chunks.get((id(spec), id(division)))
+        # Just the entries that are equal in their division too share a spec, and hashing its value is slow.
+        spec = self.tensors[name]
+        chunks = self._chunks.get(id(spec))
         if chunks is None:
+            division = self._manifest.divisions[self.ties.get(name, name)]
             try:
                 if division.cuts and len(shards_of(spec).boxes) * len(division.replicas) > MAX_CHUNKS:
                     raise CheckpointError(f"it has more chunks than the limit of {MAX_CHUNKS:,}.")
-                chunks = self._chunks[id(spec), id(division)] = chunks_of(spec.layout, spec.shape, division)
+                chunks = self._chunks[id(spec)] = chunks_of(spec.layout, spec.shape, division)
             except CheckpointError as error:
                 path = self.storage.path_of(MANIFEST)
                 raise DamageError(f"{path} is wrong about {name!r}: {error}") from None
@@ -201,14 +202,15 @@ class NativeCheckpoint(Backend):
         self.storage.for_each(fetch_one, files)
 
     def _expected(self, name: str, chunk: int) -> _Expected:
-        chunks, dtype = self.chunks(name), self.tensors[name].dtype
-        found = self._located.get((chunks, chunk, dtype))
+        key = id(self.tensors[name]), chunk
+        found = self._located.get(key)
         if found is None:
+            chunks, dtype = self.chunks(name), self.tensors[name].dtype
             file = self._files.get((int(chunks.ranks[chunk]), int(chunks.slots[chunk])))
             if file is None:
                 raise DamageError(f"{self.storage.path_of(MANIFEST)} lists no file for part of {name!r}.")
             stored_dtype, shape = stored_form(dtype, tuple(chunks.boxes.sizes[chunk].tolist()))
-            found = self._located[chunks, chunk, dtype] = _Expected(file, TAGS[stored_dtype], shape)
+            found = self._located[key] = _Expected(file, TAGS[stored_dtype], shape)
         return found
 
     def _places(self, file: DataFile, wanted: str | None) -> _Places:

@@ -117,7 +117,7 @@ class RunFolder:
     def _names_in(self, steps: Sequence[int]) -> dict[int, list[str]]:
         def names_in(name: str) -> list[str]:
             with reading(self._root.path_of(name)):
-                return list(self._root.child(name).entries())
+                return self._root.child(name).names()
 
         return dict(zip(steps, self._root.for_each(names_in, list(map(_name_of, steps))), strict=True))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import parakit as pk
 from parakit.cluster.controller.hub import on_hub
-from parakit.cluster.protocol.collectives import Call, Signature
+from parakit.cluster.protocol.collectives import Signature
 from parakit.cluster.rank.collectives.ballots import rounds_of
 from tests.cluster.kernel import PATIENCE, wait_until
 
@@ -23,10 +23,7 @@ from parakit.cluster.rank.collectives import neighbours
 def agreed(signatures):
     """The ranks that end all their rounds, when each sends whatever it may."""
     members = tuple(range(len(signatures)))
-    rounds = [
-        rounds_of(Call(rank, 0, signature, "", members, "", "", "", False))
-        for rank, signature in enumerate(signatures)
-    ]
+    rounds = [rounds_of(signature, members, rank) for rank, signature in enumerate(signatures)]
     going = {rank for rank in members if rounds[rank] is not None}
     for step in range(max((len(rounds[rank]) for rank in going), default=0)):
         sent = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from parakit.cluster.protocol.collectives import Call, Lane
+from parakit.cluster.protocol.collectives import Lane, Signature
 
 # Up to this many ranks all tell each other. More pass the word on, so that no rank sends to all.
 _RADIX = 8
@@ -23,20 +23,18 @@ class Round(NamedTuple):
     expected: dict[int, int]
 
 
-def rounds_of(call: Call) -> tuple[Round, ...] | None:
-    """None for a call that cannot be agreed on by votes."""
-    signature, partners = call.signature, call.partners
-    if partners is None:
-        return None
-    operation = "message" if call.is_point_to_point else signature.operation
-    place = partners.index(call.rank)
+@functools.lru_cache(maxsize=4096)
+def rounds_of(signature: Signature, partners: tuple[int, ...], own: int) -> tuple[Round, ...] | None:
+    """Those of rank `own`. None for an exchange in which it does not expect what it sends to itself."""
+    operation = "message" if signature.operation in ("send", "recv") else signature.operation
+    place = partners.index(own)
     common = _digest(operation, signature.detail, bool(signature.sends))
     if not signature.sends:
         return _spread(partners, place, common)
     if signature.sends[place] != signature.receives[place]:
         return None
     sent, expected = (
-        {rank: _digest(common, size) for rank, size in zip(partners, sizes, strict=True) if rank != call.rank}
+        {rank: _digest(common, size) for rank, size in zip(partners, sizes, strict=True) if rank != own}
         for sizes in (signature.sends, signature.receives)
     )
     return Round(sent, expected), *_spread(partners, place, common)
@@ -47,7 +45,6 @@ def lane_number(lane: Lane) -> int:
     return _digest(*lane)
 
 
-@functools.lru_cache(maxsize=4096)
 def _spread(partners: tuple[int, ...], place: int, digest: int) -> tuple[Round, ...]:
     size, stride, rounds = len(partners), 1, []
     while stride < size:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from parakit.cluster.protocol.collectives import Broken, Lane, Route
+from parakit.cluster.protocol.collectives import Broken, Route
 from parakit.cluster.rank.collectives.rehearsal import STAND_IN, NcclStandIn
 from parakit.cluster.rank.threads import start_thread
 from parakit.tensors.compat.c10d import stock_group
@@ -38,10 +38,11 @@ class Connection:
         self.group: Any = None
         self._place, self._store, self._on_failure = route.partners.index(rank), store, on_failure
         self._connecting = threading.Lock()
-        self._carriers: dict[Lane, Carrier] = {}
+        self._carriers: dict[int | None, Carrier] = {}
 
-    def carrier(self, lane: Lane) -> Carrier:
-        return self._carriers.get(lane) or self._carriers.setdefault(lane, Carrier(self))
+    def carrier(self, tag: int | None) -> Carrier:
+        """That of the messages with one tag, or of the collectives."""
+        return self._carriers.get(tag) or self._carriers.setdefault(tag, Carrier(self))
 
     def launch(self, cargo: Cargo) -> bool:
         """Returns whether that went well. If not, the call stays open until the connection is dropped."""
@@ -80,18 +81,19 @@ class Carrier:
     """Runs the calls of one lane in the order of their release, which is the same on all its members."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._changed = connection, threading.Condition()
+        self._connection, self._lock = connection, threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[Cargo, bool]] = deque()  # with whether it has been launched
         self._is_busy = self._has_thread = False
 
     def carry(self, cargo: Cargo) -> None:
-        with self._changed:
+        with self._lock:
             self._queue.append((cargo, False))
             self._wake()
 
     def reserve(self) -> bool:
         """Whether the caller may `run` the next call itself, which saves waking two threads."""
-        with self._changed:
+        with self._lock:
             if self._is_busy or self._queue or not self._connection.launched:
                 return False
             self._is_busy = True
@@ -101,7 +103,7 @@ class Carrier:
         if not self._connection.launch(cargo):
             return
         has_landed = cargo.lands_at_once()
-        with self._changed:
+        with self._lock:
             self._is_busy = False
             if not has_landed:
                 self._queue.appendleft((cargo, True))
@@ -120,7 +122,7 @@ class Carrier:
 
     def _run_next(self) -> bool:
         # A frame of its own, so that the last call's tensors are let go while the thread idles.
-        with self._changed:
+        with self._lock:
             if not self._changed.wait_for(lambda: self._queue and not self._is_busy, _LINGER_SECONDS):
                 self._has_thread = False
                 return False

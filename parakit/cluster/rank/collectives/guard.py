@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from parakit.tensors.compat import c10d
 
 # Gloo's handles of the others ignore a time limit, or close the connection at it.
 _HEED_A_TIME_LIMIT = {"allreduce", "broadcast", "allgather", "all_gather_single", "all_to_all_single"}
+_REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_Facts = tuple[torch.Size, torch.dtype, bool, torch.device]
 
 
 def install(operations: Operations, device: torch.device, world_size: int) -> None:
@@ -128,8 +131,7 @@ class GuardedGroup(c10d.PythonGroup):
     def all_to_all_single(  # type: ignore[override]
         self, output: Tensor, tensor: Tensor, output_splits: list[int], input_splits: list[int], *opts: Any
     ) -> Any:
-        detail = _dtype(tensor) if tensor.dtype == output.dtype else f"{_dtype(tensor)} as {_dtype(output)}"
-        detail = _kind(tensor) + detail
+        detail = " as ".join(dict.fromkeys(_kind(each.dtype, each.device) for each in (tensor, output)))
         sizes = self._split(tensor, input_splits), self._split(output, output_splits)
         signature = Signature("all_to_all", detail, _bytes([tensor]), *sizes)
         arguments = (output, tensor, output_splits, input_splits, *opts)
@@ -160,7 +162,7 @@ class GuardedGroup(c10d.PythonGroup):
 
     @torch.compiler.disable
     def _collective(self, method: str, signature: Signature, written: Any, *arguments: Any) -> Any:
-        results, opts = list(leaves(written)), arguments[-1]
+        results, opts = leaves(written), arguments[-1]
         blocking = _is_blocking(opts)
         if hasattr(opts, "asyncOp"):
             opts.asyncOp = True  # Otherwise NCCL gives no handle, and orders the call by the wrong stream.
@@ -206,18 +208,19 @@ class GuardedGroup(c10d.PythonGroup):
 
     def _on_device(self, start: Start, arguments: Any, written: list[Tensor], *, is_quick: bool) -> Transfer:
         backend = "nccl" if self._device.type == "cuda" else STAND_IN
-        device = next(leaves(arguments)).device
+        device = leaves(arguments)[0].device
         return DeviceTransfer(start, arguments, written, is_quick, backend, device)
 
     def _submit(self, signature: Signature, transfer: Transfer, results: list[Tensor], blocking: bool) -> Any:
-        group = (self._request.name, self._request.members, self._axis())
+        group = (self._request.name, self._request.members, self._axis)
         return self._note_started(
             self._operations.submit(signature, group, transfer, results, blocking=blocking)
         )
 
+    @functools.cached_property
     def _axis(self) -> str:
-        if self.getGroupDesc().startswith("mesh_"):
-            return self.getGroupDesc().removeprefix("mesh_")
+        if (description := self.getGroupDesc()).startswith("mesh_"):
+            return description.removeprefix("mesh_")
         if not self._is_world:
             return format_ranks(self._request.members)
         return "world" if self is dist.group.WORLD else f"world (group {self._request.name[:8]})"
@@ -250,7 +253,23 @@ def _after_earlier_ones(group: dist.ProcessGroup) -> None:
 
 
 def _same(operation: str, tensors: Sequence[Tensor], *details: str) -> Signature:
-    return Signature(operation, ", ".join([_shapes(tensors), *details]), _bytes(tensors))
+    return _signature(operation, tuple(map(_facts, tensors)), details)
+
+
+@functools.lru_cache(maxsize=4096)
+def _signature(operation: str, tensors: tuple[_Facts, ...], details: tuple[str, ...]) -> Signature:
+    nbytes = sum(shape.numel() * dtype.itemsize for shape, dtype, *_ in tensors)
+    return Signature(operation, ", ".join([" ".join(map(_in_words, tensors)), *details]), nbytes)
+
+
+def _facts(tensor: Tensor) -> _Facts:
+    return tensor.shape, tensor.dtype, tensor.is_sparse, tensor.device
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_words(facts: _Facts) -> str:
+    shape, dtype, is_sparse, device = facts
+    return f"{'sparse ' * is_sparse}{_kind(dtype, device)}{list(shape)}"
 
 
 def _shapes(tensors: Sequence[Tensor]) -> str:
@@ -258,15 +277,11 @@ def _shapes(tensors: Sequence[Tensor]) -> str:
 
 
 def _shape(tensor: Tensor) -> str:
-    return f"{_kind(tensor)}{_dtype(tensor)}{list(tensor.shape)}"
+    return _in_words(_facts(tensor))
 
 
-def _kind(tensor: Tensor) -> str:
-    return ("sparse " if tensor.is_sparse else "") + ("" if tensor.is_cpu else f"{tensor.device.type} ")
-
-
-def _dtype(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def _kind(dtype: torch.dtype, device: torch.device) -> str:
+    return ("" if device.type == "cpu" else f"{device.type} ") + str(dtype).removeprefix("torch.")
 
 
 def _bytes(tensors: Any) -> int:
@@ -274,7 +289,7 @@ def _bytes(tensors: Any) -> int:
 
 
 def _op(opts: Any) -> str:
-    return opts.reduceOp.op.name.lower()
+    return _REDUCTIONS[opts.reduceOp.op.value]
 
 
 def _reduce_options(default: Any, given: Any) -> Any:

@@ -34,7 +34,8 @@ _PATIENCE_SECONDS = 0.01
 @dataclass(slots=True)
 class _Waiting:
     call: Call
-    lane: int
+    key: Lane
+    lane: int  # the key as a number
     since: float
     place: int = 0
     rounds: tuple[Round, ...] | None = None  # None if it has not voted
@@ -86,13 +87,13 @@ class Meetings:
             if call.cell in self._failed_cells:
                 self._cancel(call.id, ABANDONED)
                 return
-            waiting = _Waiting(call, lane_number(call.lane), time.monotonic())
+            waiting = _Waiting(call, key := call.lane, lane_number(key), time.monotonic())
             self._waiting[call.id] = self._untold[call.id] = waiting
             self._made += not call.background
             if blocking and not call.background:
                 self._blocked = call.id
             is_patient = self._line_up(waiting)
-            if self._is_voting:
+            if self._is_voting and call.id in self._waiting:
                 self._read()
             if call.id in self._waiting and not is_patient:
                 self.report()
@@ -126,14 +127,16 @@ class Meetings:
         lane = self._lanes[waiting.lane]
         waiting.place = self._passed[waiting.lane] + len(lane)
         lane.append(waiting)
+        call, partners = waiting.call, waiting.key[1]
         # After a receive from any rank, the places of later ones are not known.
-        self._is_voting &= waiting.call.partners is not None
-        waiting.rounds, waiting.round = rounds_of(waiting.call) if self._is_voting else None, 0
+        self._is_voting &= partners is not None
+        waiting.rounds = rounds_of(call.signature, partners, call.rank) if self._is_voting else None
+        waiting.round = 0
         if waiting.rounds is None:
             return False
         self._vote(waiting)
         self._advance(waiting)
-        return all(each.expected.keys() <= self._neighbours.heard for each in waiting.rounds)
+        return self._neighbours.heard.issuperset(rank for each in waiting.rounds for rank in each.expected)
 
     def _vote(self, waiting: _Waiting) -> None:
         if waiting.rounds and waiting.round < len(waiting.rounds):
@@ -155,7 +158,7 @@ class Meetings:
         lane = self._lanes[waiting.lane]
         while lane and (first := lane[0]).rounds is not None and first.round == len(first.rounds):
             must_tell = first.call.id not in self._untold or not self._cell_has_passed
-            self._pass(first, first.call.partners or ())
+            self._pass(first, first.key[1] or ())
             if must_tell:
                 self._cell_has_passed = True
                 self.report()
@@ -163,7 +166,7 @@ class Meetings:
     def _pass(self, waiting: _Waiting, partners: tuple[int, ...]) -> None:
         self._remove(waiting)
         if not self._is_recalled:
-            self._passed[waiting.lane] = self._untold_passes[waiting.call.lane] = waiting.place + 1
+            self._passed[waiting.lane] = self._untold_passes[waiting.key] = waiting.place + 1
         self._release(waiting.call.id, partners)
 
     def _remove(self, waiting: _Waiting) -> None:
@@ -175,7 +178,8 @@ class Meetings:
             self._blocked = None
 
     def _read(self) -> None:
-        for sender, epoch, lane, place, step, digest in self._neighbours.receive():
+        while vote := self._neighbours.receive():
+            sender, epoch, lane, place, step, digest = vote
             position = place - self._passed[lane]
             if epoch > self._epoch or (epoch == self._epoch and position >= 0 and epoch):
                 self._votes[epoch, lane, place][step, sender] = digest

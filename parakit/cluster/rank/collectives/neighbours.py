@@ -7,9 +7,7 @@ import select
 import socket
 import struct
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 from parakit.cluster.protocol.collectives import Address, Addresses
 
@@ -19,15 +17,9 @@ BEAT_SECONDS = 5.0
 _MOST_MISSED_BEATS = 9
 
 
-class Vote(NamedTuple):
-    """One rank's word on the call at one place of a lane. Epoch 0 is only a sign of life."""
-
-    sender: int
-    epoch: int = 0
-    lane: int = 0
-    place: int = 0
-    round: int = 0
-    digest: int = 0
+# A rank's word on one call: sender, epoch, the call's lane and its place there, round, digest.
+# With epoch 0 it is only a sign of life.
+Vote = tuple[int, int, int, int, int, int]
 
 
 class Neighbours:
@@ -39,6 +31,9 @@ class Neighbours:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
         self._socket.bind((host, 0))
         self._socket.setblocking(False)
+        self._poll, self._sleeper = select.poll(), select.poll()  # One cannot be used by two threads.
+        for poll in (self._poll, self._sleeper):
+            poll.register(self._socket, select.POLLIN)
         self.address = Address(*self._socket.getsockname()[:2])
         self.heard: set[int] = set()
         self._rank, self._secret = rank, 0
@@ -54,35 +49,31 @@ class Neighbours:
         if hosts.pop(self.address.host)[0] == self._rank:  # The first rank of each host speaks for it.
             self._watched = [ranks[0] for ranks in hosts.values()]
 
-    def send(self, rank: int, vote: tuple[int, ...]) -> None:
+    def send(self, rank: int, vote: Vote) -> None:
         with suppress(OSError):
             self._socket.sendto(_DATAGRAM.pack(self._secret, *vote), self._addresses[rank])
 
     def wait(self, seconds: float) -> None:
         """Sleeps until there is something to receive."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        poll.poll(max(seconds, 0) * 1000)
+        self._sleeper.poll(max(seconds, 0) * 1000)
 
-    def receive(self) -> Iterator[Vote]:
-        """The votes that have come, without waiting."""
-        while True:
+    def receive(self) -> Vote | None:
+        """The next vote that has come, without waiting."""
+        while self._poll.poll(0):
             try:
-                data = self._socket.recv(_DATAGRAM.size + 1)
-            except OSError:
-                return
-            if len(data) == _DATAGRAM.size:
-                secret, *fields = _DATAGRAM.unpack(data)
-                if secret == self._secret:
-                    vote = Vote(*fields)
-                    self.heard.add(vote.sender)
-                    self._missed[vote.sender] = 0
-                    yield vote
+                datagram = _DATAGRAM.unpack(self._socket.recv(_DATAGRAM.size + 1))
+            except (OSError, struct.error):
+                continue
+            if datagram[0] == self._secret:
+                self.heard.add(datagram[1])
+                self._missed[datagram[1]] = 0
+                return datagram[1:]
+        return None
 
     def beat(self) -> frozenset[int]:
         """Greets the other hosts, and returns those that have stopped. Beats are counted, not seconds."""
         for rank in self._watched:
-            self.send(rank, Vote(self._rank))
+            self.send(rank, (self._rank, 0, 0, 0, 0, 0))
             self._missed[rank] += rank in self.heard
         return frozenset(rank for rank in self._watched if self._missed[rank] > _MOST_MISSED_BEATS)
 

@@ -8,7 +8,6 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -31,6 +30,7 @@ from parakit.tensors.compat.autograd import in_backward
 from parakit.tensors.compat.c10d import PythonWork, wait_first
 from parakit.tensors.recovery import is_saving
 
+_Timing = tuple[Call, float, float, float, bool]
 _MOST_EVENTS = 10_000
 _CANCELLED = "This collective never ran: its cell failed first."
 
@@ -55,13 +55,12 @@ class Operation(PythonWork):
 
     def launch(self, group: Any) -> None:
         if transfer := self.transfer:
-            with self._grad_mode():
+            with torch.inference_mode() if self._inference else torch.no_grad():
                 transfer.launch(group)
 
     def land(self, *, at_once: bool = False) -> None:
         if transfer := self.transfer:
-            with self._grad_mode():
-                transfer.land(at_once=at_once)
+            transfer.land(at_once=at_once)
         self._owner.finish(self.call.id)
 
     def lands_at_once(self) -> bool:
@@ -71,8 +70,8 @@ class Operation(PythonWork):
             return False
         return True
 
-    def _grad_mode(self) -> AbstractContextManager[Any]:
-        return torch.inference_mode() if self._inference else torch.no_grad()
+    def timing(self, completed: bool) -> _Timing:
+        return self.call, self.called_at, self.released_at, time.monotonic(), completed
 
     def complete(self, error: str | None) -> None:
         self.error, self.transfer, self._done = error, None, True
@@ -152,11 +151,12 @@ class Operations:
         self.lock = threading.RLock()
         self.communicated = False  # since the last optimizer step
         self._link, self._interrupts = link, interrupts
+        self._main_thread = threading.main_thread().ident
         self._serials, self._origins = itertools.count(), Origins()
         self._open: dict[int, Operation] = {}
         self._connections: dict[Route, Connection] = {}  # by their first route
         self._generations: Counter[Route] = Counter()
-        self._events: deque[CollectiveEvent] = deque(maxlen=_MOST_EVENTS)
+        self._events: deque[_Timing] = deque(maxlen=_MOST_EVENTS)
         self._event_count, self._began_at = 0, time.monotonic()
         self.meetings = Meetings(link, self.lock, self._on_release, self._on_cancel)
         link.on(Renew, self._on_renew)
@@ -178,9 +178,9 @@ class Operations:
             raise ParakitError(
                 "A process forked from a rank, such as a DataLoader worker, cannot communicate."
             )
-        on_main = threading.current_thread() is threading.main_thread()
+        on_main = threading.get_ident() == self._main_thread
         background = not on_main and in_background()
-        found = users_line(sys._getframe()) if on_main or background else main_threads_line()
+        found = users_line(sys._getframe(2)) if on_main or background else main_threads_line()
         line = found or ("a background thread" if background else "a library call", "")
         cell = self._origins.current() if background else 0
         call = Call(self.rank, next(self._serials), signature, *group, *line, background, cell, is_saving())
@@ -246,16 +246,16 @@ class Operations:
         if torch.cuda.is_initialized():
             try:
                 torch.cuda.current_stream().query()
-            except (
-                RuntimeError
-            ) as error:  # Such as a failed assertion in a kernel, which no process survives.
+            except RuntimeError as error:  # Such as a failed assertion in a kernel. Nothing mends that.
                 self._link.send(Spoiled(f"the GPU has failed: {str(error).splitlines()[0]}."))
 
     def record(self) -> tuple[tuple[CollectiveEvent, ...], int]:
         """The events since `begin`, and how many more were dropped."""
         with self.lock:
-            unmatched = [self._event(each) for each in self._open.values() if not each.call.background]
-            events = sorted([*self._events, *unmatched], key=lambda event: event.start)
+            unmatched = [each.timing(False) for each in self._open.values() if not each.call.background]
+            events = sorted(
+                (self._event(*each) for each in (*self._events, *unmatched)), key=lambda event: event.start
+            )
             return tuple(events), self._event_count - len(self._events)
 
     def finish(self, call_id: int, error: str | None = None) -> None:
@@ -263,14 +263,15 @@ class Operations:
             if operation := self._open.pop(call_id, None):
                 operation.error = error
                 if operation.call.signature.operation != "new_group":
-                    self._events.append(self._event(operation, completed=not error))
+                    self._events.append(operation.timing(not error))
                     self._event_count += 1
                 operation.complete(error)
 
-    def _event(self, operation: Operation, *, completed: bool = False) -> CollectiveEvent:
-        call, now = operation.call, time.monotonic()
-        start = max(operation.called_at, self._began_at)
-        released = max(operation.released_at or now, start)
+    def _event(
+        self, call: Call, called: float, released: float, now: float, completed: bool
+    ) -> CollectiveEvent:
+        start = max(called, self._began_at)
+        released = max(released or now, start)
         times = (start - self._began_at, released - start, now - released)
         what = (call.signature.operation, call.axis, call.signature.nbytes)
         return CollectiveEvent(self.rank, *what, *times, call.line, completed)
@@ -287,7 +288,7 @@ class Operations:
             current = route._replace(generation=self._generations[route])
             self._connections[route] = Connection(current, self.rank, self.store, self._link.send)
         operation.connection = self._connections[route]
-        carrier = operation.connection.carrier((call.group, partners, call.lane[2]))
+        carrier = operation.connection.carrier(call.signature.tag if call.is_point_to_point else None)
         if operation.caller == threading.get_ident() and carrier.reserve():
             operation.reserved = carrier
         else:

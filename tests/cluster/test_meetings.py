@@ -190,7 +190,7 @@ def test_a_cluster_that_refuses_to_train_still_saves_a_sound_state(cluster, tmp_
 def test_a_half_applied_step_is_not_saved(cluster, tmp_path):
     cluster.execute(UNRESETTABLE)
     with pytest.raises(pk.RankError, match="Some ranks stepped and others did not"):
-        cluster.execute("optimizer.step() if rank else 1 / 0")
+        cluster.execute("rank and optimizer.step(); dist.all_reduce(torch.ones(1 + rank))")
     with pytest.raises(pk.RankError, match="refused until"):
         cluster.execute(f"pk.save({str(tmp_path / 'ckpt')!r}, {{'model': model}})")
     assert not (tmp_path / "ckpt").exists()

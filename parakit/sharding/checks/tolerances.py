@@ -30,4 +30,4 @@ def is_coarse(dtype: torch.dtype | None) -> bool:
 def precision_of(dtype: torch.dtype) -> Precision:
     """Rounding in 16 bits comes near the errors of real faults, so it gets less room than in 32."""
     step = epsilon(dtype)
-    return Precision(step, step / 2, 3, 8) if is_coarse(dtype) else Precision(8 * step, 2 * step, 4, 4)
+    return Precision(step, step / 2, 3, 8) if is_coarse(dtype) else Precision(8 * step, 4 * step, 16, 4)

@@ -114,6 +114,10 @@ def test_it_says_what_it_left_whole_and_why():
     assert "9 % 2 != 0" in str(plan)
 
 
+def test_a_mixer_that_reads_its_layers_weights_stays_whole():
+    assert kinds(pk.auto_plan(architecture("mamba"), TP)) == [{"lm_head"}, {"embeddings"}]
+
+
 def test_stacked_experts_are_mentioned():
     assert "experts.gate_up_proj" in str(pk.auto_plan(architecture("mixtral"), TP))
 

@@ -89,7 +89,8 @@ def _steps(folder, mesh, exported, result):
     pk.save_pretrained(exported, model, fsync=False)
     _require_equal(*(_stored(one) for one in (exported, again)))
     configs = [json.loads((one / "config.json").read_text()) for one in (exported, again)]
-    _require(configs[0] == configs[1], "another config")
+    unequal = [key for key in {*configs[0], *configs[1]} if configs[0].get(key) != configs[1].get(key)]
+    _require(not unequal, f"another config: {[(key, *(one.get(key) for one in configs)) for key in unequal]}")
 
 
 @torch.no_grad()

@@ -47,8 +47,14 @@ def plan_for(
     vocabulary = {name for group in groups for name in group}
     groups += [group for group in declared if vocabulary.isdisjoint(group)]
     # Where a module's author has named some of its layers, the others are meant to stay whole.
-    spoken_for = {next(parents(name)) for group in declared if vocabulary.isdisjoint(group) for name in group}
-    free = {n: m for n, m in layers.items() if n not in vocabulary and next(parents(n), "") not in spoken_for}
+    closed = {next(parents(name)) for group in declared if vocabulary.isdisjoint(group) for name in group}
+    # A state-space mixer, known by its convolution, hands its layers' weights to kernels of its own.
+    closed |= {
+        next(parents(name))
+        for name, m in modules.items()
+        if name and isinstance(m, nn.Conv1d) and m.groups > 1
+    }
+    free = {n: m for n, m in layers.items() if n not in vocabulary and next(parents(n), "") not in closed}
     groups += pairs(free, blocks, axis)
     given = _named_by(plan, model, layers)
     groups = [group for group in groups if given.isdisjoint(group)]

@@ -61,7 +61,7 @@ _VARIANTS = [
 def build(name):
     """A model with random weights, and a batch that it takes. Raises if transformers cannot run it so."""
     family, _, kind = name.rpartition("/")
-    auto_class = getattr(transformers, OTHERS[family][0] if family else "AutoModelForCausalLM")
+    auto_class = auto_class_of(name)
     errors = []
     for variant in _VARIANTS:
         try:
@@ -69,6 +69,11 @@ def build(name):
         except Exception as error:
             errors.append(error)
     raise errors[0]
+
+
+def auto_class_of(name):
+    family = name.rpartition("/")[0]
+    return getattr(transformers, OTHERS[family][0] if family else "AutoModelForCausalLM")
 
 
 def _build(family, auto_class, config):

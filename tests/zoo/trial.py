@@ -35,9 +35,9 @@ def prepare(name, folder):
     try:
         model, batch = models.build(name)
         model.save_pretrained(Path(folder, "source"))
-        plain = type(model).from_pretrained(Path(folder, "source"))
+        plain = models.auto_class_of(name).from_pretrained(Path(folder, "source"))
         plain.save_pretrained(Path(folder, "again"))
-        torch.save((type(plain), batch, _logits(plain, batch)), Path(folder, "expected.pt"))
+        torch.save((name, batch, _logits(plain, batch)), Path(folder, "expected.pt"))
     except Exception as error:
         return summary(error)
     return None
@@ -61,8 +61,8 @@ def summary(error):
 
 @functools.lru_cache(1)
 def _expected(folder):
-    model_class, batch, logits = torch.load(folder / "expected.pt", weights_only=False)
-    return model_class.from_pretrained(folder / "source").train(), batch, logits
+    name, batch, logits = torch.load(folder / "expected.pt", weights_only=False)
+    return models.auto_class_of(name).from_pretrained(folder / "source").train(), batch, logits
 
 
 def _steps(folder, mesh, exported, result):

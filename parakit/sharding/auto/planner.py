@@ -46,16 +46,7 @@ def plan_for(
     groups = vocabularies(layers, axis)
     vocabulary = {name for group in groups for name in group}
     groups += [group for group in declared if vocabulary.isdisjoint(group)]
-    # Where a module's author has named some of its layers, the others are meant to stay whole.
-    closed = {next(parents(name)) for group in declared if vocabulary.isdisjoint(group) for name in group}
-    # A state-space mixer, known by its convolution, hands its layers' weights to kernels of its own.
-    closed |= {
-        next(parents(name))
-        for name, m in modules.items()
-        if name and isinstance(m, nn.Conv1d) and m.groups > 1
-    }
-    free = {n: m for n, m in layers.items() if n not in vocabulary and next(parents(n), "") not in closed}
-    groups += pairs(free, blocks, axis)
+    groups += pairs(_open_layers(layers, groups, modules, blocks), blocks, axis)
     given = _named_by(plan, model, layers)
     groups = [group for group in groups if given.isdisjoint(group)]
 
@@ -82,6 +73,22 @@ def plan_for(
     if rest := _other_weights(model, explained):
         notes.append(f"Left {_listed(rest)} whole along {axis!r}: no Colwise and Rowwise pair includes them.")
     return replace(found, notes=(*found.notes, *notes))
+
+
+def _open_layers(
+    layers: Mapping[str, nn.Module],
+    groups: list[Group],
+    modules: Mapping[str, nn.Module],
+    blocks: Collection[str],
+) -> dict[str, nn.Module]:
+    """The layers that are left to pair by their sizes."""
+    taken = {name for group in groups for name in group}
+    # Where a block's author has named some of its layers, the others are meant to stay whole.
+    closed = {parent for name in taken for parent in parents(name) if parent in blocks}
+    # A state-space mixer, known by its convolution, hands its layers' weights to kernels of its own.
+    convolutions = [name for name, m in modules.items() if name and isinstance(m, nn.Conv1d) and m.groups > 1]
+    closed.update(next(parents(name)) for name in convolutions)
+    return {name: m for name, m in layers.items() if name not in taken and closed.isdisjoint(parents(name))}
 
 
 def _with_one_dtype_a_unit(plan: ShardingPlan, model: nn.Module) -> ShardingPlan:

@@ -234,7 +234,7 @@ def reroute_native_collectives() -> torch.library.Library:
     library = torch.library.Library("_c10d_functional", "IMPL")
 
     def resolve(group: Any) -> Any:
-        return native._resolve_process_group(group) if isinstance(group, str) else group
+        return group if isinstance(group, dist.ProcessGroup) else native._resolve_process_group(group)
 
     def gather_out(tensor: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
         native._register_work(out, method_of(resolve(group), "all_gather_single")(out, tensor.contiguous()))

@@ -64,7 +64,8 @@ class Meetings:
         self._untold: dict[int, _Waiting] = {}
         self._untold_passes: dict[Lane, int] = {}
         self._blocked: int | None = None
-        self._made, self._told, self._cell_has_passed = 0, (self._blocked, 0), False
+        self._made, self._cell_has_passed = 0, False
+        self._told: tuple[int | None, int] = (None, 0)  # `_blocked` and `_made`, as it knows them
         link.on(Go, self._on_go)
         link.on(Cancel, self._on_cancel)
         link.on(Poll, lambda _: self.report())

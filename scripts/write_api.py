@@ -21,10 +21,11 @@ TOPICS = {
     "views": "Pictures",
     "errors": "Errors",
 }
-
+# These know of transformers' models, but serve all.
+ROOMS = {"auto_plan": "sharding", "convert": "checkpoint", "load": "checkpoint", "plan_load": "planning"}
 
 # Users get these from a call, so how they are constructed is no promise.
-RESULTS = {"Checkpoint", "Diff", "DryRun", "LoadPlan", "SavePlan"}
+RESULTS = {"CheckReport", "Checkpoint", "Diff", "DryRun", "LoadPlan", "SavePlan"}
 
 
 def members(owner: type) -> Iterator[tuple[str, Any]]:
@@ -70,6 +71,10 @@ def entry(name: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def room_of(name: str) -> str:
+    return ROOMS.get(name) or getattr(pk, name).__module__.split(".")[1]
+
+
 def page() -> str:
     parts = [
         "# API reference",
@@ -78,7 +83,7 @@ def page() -> str:
         "`make record` writes this page from the docstrings, and `make test` runs their examples.",
     ]
     for room, topic in TOPICS.items():
-        names = [name for name in pk.__all__ if getattr(pk, name).__module__.split(".")[1] == room]
+        names = [name for name in pk.__all__ if room_of(name) == room]
         parts += [f"## {topic}", *map(entry, names)]
     return "\n\n".join(parts) + "\n"
 

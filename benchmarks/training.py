@@ -1,11 +1,14 @@
-"""A training step under a parakit plan, beside the same sharding written by hand; and a huge dry run.
+"""A training step under a parakit plan, beside the same sharding written by hand, eager and with each
+block compiled; the first step by depth; and a huge dry run.
 
-python -m benchmarks.training [fsdp] [tp] [2d] [dry-run] [--steps N]
+python -m benchmarks.training [fsdp] [tp] [2d] [depth] [dry-run] [--steps N] [--only eager|compiled]
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -22,10 +25,12 @@ import parakit as pk
 from tests.ranks import run_ranks
 
 MESHES = {"fsdp": {"dp": 2}, "tp": {"tp": 2}, "2d": {"dp": 2, "tp": 2}}
+MODES = ["eager", "compiled"]
 COLUMNS, ROWS = ("q", "k", "v", "gate", "up"), ("out", "down")
 STYLES = {f"*.{name}": (pk.Colwise if name in COLUMNS else pk.Rowwise)("tp") for name in COLUMNS + ROWS}
 VOCABULARY, ROWS_A_STEP, LENGTH = 2048, 8, 128
 TARGET, DRY_RUN_TARGET_S = 1.03, 10
+DEPTHS, DEPTH_TARGET = (40, 400), 1.25  # The first step's time for each block, deep over shallow.
 
 
 class Block(nn.Module):
@@ -78,13 +83,18 @@ def by_plan(model: Decoder, axes: dict[str, int]) -> None:
     pk.shard(model, pk.ShardingPlan(pk.Mesh(axes), styles, fully_shard=fsdp_axis, units={Block}))
 
 
-def trainer(apply: Callable[[Decoder, dict[str, int]], None], axes: dict[str, int]) -> Callable[[], float]:
+def trainer(
+    apply: Callable[[Decoder, dict[str, int]], None], axes: dict[str, int], compiled: bool
+) -> Callable[[], float]:
     """A function that takes one step and returns its loss."""
     torch.manual_seed(0)
     model = Decoder(VOCABULARY, 4, 512, 1408, 64, 512)
     batch = torch.randint(VOCABULARY, (ROWS_A_STEP, LENGTH + 1))
     batch = batch.chunk(axes.get("dp", 1))[pk.Mesh(axes).coordinate(dist.get_rank()).get("dp", 0)]
     apply(model, axes)
+    for block in model.layers if compiled else ():
+        # FSDP's hooks stay outside the graph, either way.
+        block.forward = torch.compile(block.forward, fullgraph=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
     def step() -> float:
@@ -97,9 +107,9 @@ def trainer(apply: Callable[[Decoder, dict[str, int]], None], axes: dict[str, in
     return step
 
 
-def time_steps(axes: dict[str, int], steps: int) -> list[list[float]]:
+def time_steps(axes: dict[str, int], steps: int, compiled: bool) -> list[list[float]]:
     """Seconds a step, by hand and by plan. The two take turns, and take turns at going first."""
-    trainers = [trainer(by_hand, axes), trainer(by_plan, axes)]
+    trainers = [trainer(by_hand, axes, compiled), trainer(by_plan, axes, compiled)]
     seconds: list[list[float]] = [[], []]
     for step in range(2 + steps):
         losses = []
@@ -114,17 +124,41 @@ def time_steps(axes: dict[str, int], steps: int) -> list[list[float]]:
     return [times[2:] for times in seconds]
 
 
-def report_steps(cases: list[str], steps: int) -> None:
+def report_steps(cases: list[str], modes: list[str], steps: int) -> None:
     print("| A decoder step | By hand | parakit | Ratio | Target | |\n|---|---|---|---|---|---|")
-    for case in cases:
+    for mode, case in itertools.product(modes, cases):
         mesh = pk.Mesh(MESHES[case])
-        hand, ours = run_ranks(mesh.size, time_steps, mesh.axes, steps, timeout=900)[0]
+        hand, ours = run_ranks(mesh.size, time_steps, mesh.axes, steps, mode == "compiled", timeout=900)[0]
         ratio = statistics.median(mine / theirs for theirs, mine in zip(hand, ours, strict=True))
         print(
-            f"| {mesh} | {statistics.median(hand):.3f} s | {statistics.median(ours):.3f} s | {ratio:.3f}× | "
-            f"≤ {TARGET}× | {'met' if ratio <= TARGET else 'missed'} |",
+            f"| {mesh}, {mode} | {statistics.median(hand):.3f} s | {statistics.median(ours):.3f} s | "
+            f"{ratio:.3f}× | ≤ {TARGET}× | {'met' if ratio <= TARGET else 'missed'} |",
             flush=True,
         )
+
+
+def time_first_steps() -> list[float]:
+    """CPU seconds of the first step at each depth. A model of one block takes the process's own start-up."""
+    seconds = []
+    for depth in (1, *DEPTHS):
+        model = Decoder(32, depth, 16, 32, 4, 16)
+        by_plan(model, {"tp": 2})
+        gc.collect()
+        start = time.process_time()
+        model(torch.zeros(2, 4, dtype=torch.int64)).sum().backward()
+        seconds.append(time.process_time() - start)
+    return seconds[1:]
+
+
+def report_depth() -> None:
+    shallow, deep = run_ranks(2, time_first_steps, timeout=300)[0]
+    ratio = deep / shallow * DEPTHS[0] / DEPTHS[1]
+    print(f"\n| The first step | {DEPTHS[0]} blocks | {DEPTHS[1]} blocks | Ratio for each block | Target | |")
+    print("|---|---|---|---|---|---|")
+    print(
+        f"| Mesh(tp=2), CPU time | {shallow:.2f} s | {deep:.2f} s | {ratio:.2f}× | ≤ {DEPTH_TARGET}× | "
+        f"{'met' if ratio <= DEPTH_TARGET else 'missed'} |"
+    )
 
 
 def report_dry_run() -> None:
@@ -144,15 +178,18 @@ def report_dry_run() -> None:
 
 
 def main() -> None:
-    known = [*MESHES, "dry-run"]
+    known = [*MESHES, "depth", "dry-run"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=known, metavar="case", help=", ".join(known))
-    parser.add_argument("--steps", type=int, default=14, help="timed steps of each way")
+    parser.add_argument("--steps", type=int, default=10, help="timed steps of each way")
+    parser.add_argument("--only", choices=MODES, help="one way to run the blocks")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(known):
         parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     if meshes := [case for case in arguments.cases if case in MESHES]:
-        report_steps(meshes, arguments.steps)
+        report_steps(meshes, [arguments.only] if arguments.only else MODES, arguments.steps)
+    if "depth" in arguments.cases:
+        report_depth()
     if "dry-run" in arguments.cases:
         report_dry_run()
 

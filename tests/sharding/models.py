@@ -87,3 +87,37 @@ def megatron(*, fused=False):
         **{f"*.{name}": pk.Colwise("tp") for name in columns},
         **{f"*.{name}": pk.Rowwise("tp") for name in ("out", "down")},
     }
+
+
+class Cached(nn.Module):
+    """Attention as Llama writes it: rotary positions, repeated keys, a cache, and products by hand."""
+
+    def __init__(self, width=16, head_dim=4, groups=2):
+        super().__init__()
+        self.head_dim, self.groups = head_dim, groups
+        self.q, self.out = nn.Linear(width, width), nn.Linear(width, width)
+        self.k, self.v = nn.Linear(width, width // groups), nn.Linear(width, width // groups)
+
+    def rotate(self, x, start):
+        angles = torch.arange(start, start + x.shape[2])[:, None] * torch.linspace(1, 2, self.head_dim)
+        half = self.head_dim // 2
+        return x * angles.cos() + torch.cat([-x[..., half:], x[..., :half]], -1) * angles.sin()
+
+    def repeat(self, x):
+        batch, heads, length, width = x.shape
+        return (
+            x[:, :, None].expand(batch, heads, self.groups, length, width).reshape(batch, -1, length, width)
+        )
+
+    def forward(self, x, cache=None):
+        cache = {} if cache is None else cache
+        start = cache["k"].shape[2] if cache else 0
+        q, k, v = (
+            f(x).view(*x.shape[:2], -1, self.head_dim).transpose(1, 2) for f in (self.q, self.k, self.v)
+        )
+        cache["k"] = torch.cat([cache.get("k", x.new_empty(0)), self.rotate(k, start)], -2)
+        cache["v"] = torch.cat([cache.get("v", x.new_empty(0)), v], -2)
+        scores = self.rotate(q, start) @ self.repeat(cache["k"]).transpose(2, 3)
+        mask = torch.full(scores.shape[2:], -torch.inf).triu(start + 1)
+        heads = (scores + mask).softmax(-1) @ self.repeat(cache["v"])
+        return self.out(heads.transpose(1, 2).contiguous().reshape(*x.shape[:2], -1))

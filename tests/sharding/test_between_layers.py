@@ -112,6 +112,12 @@ def write_with_out(self, h):
     return h * signs
 
 
+def fill_a_new_tensor(self, h):
+    both = h[..., None].new_empty(*h.shape, 2)
+    both[..., :1], both[..., 1:] = h[..., None], h.cos()[..., None]
+    return both[..., 0] * both[..., 1]
+
+
 def set_data(self, h):
     h.data = h.data.clamp(-0.2, 0.2)
     return h.sin()
@@ -147,6 +153,7 @@ SPLIT = {
     "a straight-through softmax": lambda self, h: StraightThroughSoftmax.apply(h),
     "a custom function of a parameter": lambda self, h: Scaled.apply(h, self.scale),
     "a write to a row": write_to_a_row,
+    "a new tensor, filled": fill_a_new_tensor,
     "setting data": set_data,
     "reshaping in place": reshape_in_place,
     "recomputed": lambda self, h: checkpoint(self.act, h, use_reentrant=False),
@@ -359,6 +366,9 @@ CASES = {
         raises, RuntimeError, "must match", lambda _, h: h * torch.ones(4)
     ),
     "a view that cannot be": partial(raises, RuntimeError, "invalid for input", lambda _, h: h.view(2, 4)),
+    "a split weight, read": partial(
+        raises, (pk.ShardingError, RuntimeError), "DTensor", lambda self, h: h @ self.down.weight.T
+    ),
     "an outside kernel": partial(raises, RuntimeError, "local=True", lambda _, h: h.data_ptr()),
     "resizing": partial(
         raises, pk.ShardingError, "`resize_` is not possible", lambda _, h: h.data.resize_(3)

@@ -89,6 +89,7 @@ def test_a_plan_is_a_plain_value():
         (lambda: on_grid(param_dtype=torch.bfloat16), "autocast"),
         (lambda: on_grid(fully_shard="dp", param_dtype="bfloat16"), "float dtype"),
         (lambda: pk.Colwise(0), "name of one mesh axis"),
+        (lambda: pk.Colwise("tp", gather=True, local=True), "both gather=True and local=True"),
         (lambda: pk.Tablewise("tp"), "a rank's number"),
         (lambda: pk.shard(MLP(), on_grid()), "no process group"),
         (lambda: pk.shard(on_grid(), MLP()), "a model and then"),
@@ -139,6 +140,7 @@ MISFITS = [
         on_grid({"qkv": pk.Colwise("tp", parts=(1, 2))}),
         "add up to 3, but it has 32",
     ),
+    (MLP, on_grid({"up": pk.Colwise("tp", local=True)}, batch="tp"), "Leave out local=True"),
     (MLP, on_grid({"up": pk.Tablewise(0)}), "for embedding tables"),
     (MLP, on_grid({"up": COLUMN, "up.weight": pk.Layout(GRID, "dp")}), "both a Layout and a style"),
     (MLP, on_grid({"up.bias": pk.Layout(GRID, None, "dp")}), "Name fewer dims"),
@@ -150,7 +152,7 @@ MISFITS = [
     (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), on_grid({"": COLUMN}), "computed from"),
     (around(nn.MultiheadAttention, 4, 2), on_grid({"*.out_proj": ROW}), "without calling it"),
     (around(nn.Embedding, 4, 2, max_norm=1), on_grid(batch="dp"), "drift apart"),
-    (around(nn.Embedding, 4, 2, sparse=True), on_grid(replicate="dp"), "sparse=False"),
+    (around(nn.Embedding, 4, 2, sparse=True), on_grid(fully_shard="dp"), "sparse=False"),
 ]
 
 
@@ -200,6 +202,23 @@ def test_bad_plans_fail_on_every_rank_and_leave_the_model_alone(run_ranks):
 
 def test_the_default_batch_follows_a_replaced_data_axis():
     assert dataclasses.replace(pk.ShardingPlan(GRID), fully_shard="dp").batch_axes == ("dp",)
+
+
+def test_a_plan_resolves_to_values():
+    def rules(styles, **options):
+        with torch.device("meta"):
+            return on_grid(styles, fully_shard="dp", units={Block}, **options).resolve(Decoder())
+
+    found = rules(megatron())
+    assert len({found, rules(megatron()), pickle.loads(pickle.dumps(found))}) == 1
+    assert len({found, rules(megatron(), recompute={Block}), rules({"*.up": COLUMN})}) == 3
+    assert len({on_grid(megatron()), on_grid(megatron(), notes=("a note",))}) == 1
+    up, down = found["layers.0.mlp.up"], found["layers.0.mlp.down"]
+    assert (up.style, up.returns, up.feeds, down.takes) == (COLUMN, "split", down.name, "split")
+    assert (up.tensors[0].unit, up.tensors[0].spec.layout) == ("layers.0", pk.Layout(GRID, ("tp", "dp")))
+    assert rules({"*.up": COLUMN})["layers.0.mlp.up"].returns == "whole"
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        up.style = ROW
 
 
 def test_a_plan_as_a_table():

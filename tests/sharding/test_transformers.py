@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import parakit as pk
-from tests.sharding.oracle import Twins, each, no_fallback, tokens
+from parakit.tensors.groups import process_group
+from tests.sharding.oracle import Twins, Wiretap, each, no_fallback, tokens
 
 COLUMN, ROW = pk.Colwise("tp"), pk.Rowwise("tp")
 LLAMA_STYLES = {
@@ -88,6 +89,82 @@ def check_meta(build, styles, path):
         assert found.std().item() == pytest.approx(expected.std().item(), rel=0.3), name
 
 
+def tapped(model, call):
+    ids = torch.arange(14).view(2, 7)
+    with Wiretap() as tap:
+        call(model, ids).sum().backward()
+    group = process_group(GRID, "tp").group_name
+    return [(kind, size) for kind, name, size in tap.calls if name == group]
+
+
+def own_loss(model, x):
+    return model(x, labels=x.masked_fill(x % 5 == 0, -100)).loss.view(1)
+
+
+def check_split_vocabulary():
+    styles = {**LLAMA_STYLES, "*.embed_tokens": ROW, "lm_head": pk.Colwise("tp", keep_split=True)}
+    plan = pk.ShardingPlan(GRID, styles, fully_shard="dp", units=is_layer)
+    twins = Twins(llama, plan, tokens, tolerance=1e-5).train(2, call=own_loss)
+    calls = tapped(twins.model, own_loss)
+    assert {kind for kind, _ in calls} == {"all_reduce"}
+    # Four for each layer, the lookup, and the head's input gradient. The rest is a number for each token.
+    assert [size for _, size in calls if size > 14 * 4] == [14 * 16 * 8] * 10
+    generate = {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 3, "min_new_tokens": 3}
+    assert torch.equal(twins.model.generate(**generate), twins.oracle.generate(**generate))
+
+
+def lora(build=llama, **options):
+    import peft
+
+    options = {"target_modules": "all-linear", "init_lora_weights": False, **options}
+    return peft.get_peft_model(build(), peft.LoraConfig(r=2, **options))
+
+
+def check_lora():
+    plan = pk.ShardingPlan(GRID, LLAMA_STYLES, fully_shard="dp", units=is_layer)
+    model = Twins(lora, plan, tokens, tolerance=1e-5).train(2, call=logits).model
+    calls = tapped(model, logits)
+    assert {kind for kind, _ in calls} == {"all_reduce"}
+    # The base model's, less the gradient of the frozen embedding; and one of the adapter's rank for each.
+    assert sorted(size for _, size in calls) == [14 * 2 * 8] * 14 + [14 * 16 * 8] * 7
+
+    on_base_layers = {f"{pattern}.base_layer": style for pattern, style in LLAMA_STYLES.items()}
+    assert pk.ShardingPlan(GRID, on_base_layers).resolve(lora()) == pk.ShardingPlan(
+        GRID, LLAMA_STYLES
+    ).resolve(lora())
+    specs = pk.ShardingPlan(GRID, {"model.layers.0.mlp.*": COLUMN}).specs(lora())
+    assert {
+        name.partition("up_proj.")[2] for name in specs if "up_proj" in name and specs[name].layout.dims
+    } == {
+        "base_layer.weight",
+        "lora_B.default.weight",
+    }
+    with pytest.raises(pk.ShardingError, match=r"Dora.*only plain LoRA"):
+        plan.specs(lora(use_dora=True))
+
+
+def check_fused_lora():
+    plan = pk.ShardingPlan(GRID, GPT2_STYLES, batch="dp")
+    Twins(partial(lora, gpt2, fan_in_fan_out=True), plan, tokens).train(2, call=logits)
+
+
+def check_inference_first():
+    twins = Twins(
+        llama, pk.ShardingPlan(GRID, LLAMA_STYLES, fully_shard="dp", units=is_layer), tokens, tolerance=1e-5
+    )
+    with torch.inference_mode():
+        ids = torch.tensor([[3, 4, 5]])
+        torch.testing.assert_close(logits(twins.model, ids), logits(twins.oracle, ids))
+    twins.train(2, call=logits)
+
+
+def check_compiled_blocks():
+    plan = pk.ShardingPlan(GRID, LLAMA_STYLES, fully_shard="dp", units=is_layer)
+    twins = Twins(llama, plan, lambda index, _: torch.arange(10).view(2, 5) + index, tolerance=1e-5)
+    twins.model.model.layers[1].compile(backend="aot_eager", fullgraph=True)
+    twins.train(2, call=logits)
+
+
 def check_heads():
     with torch.device("meta"):
         model = llama(hidden_size=36, num_attention_heads=9, num_key_value_heads=3)
@@ -122,6 +199,11 @@ def test_transformers(run_ranks, tmp_path):
                     ),
                     "Llama from meta": partial(check_meta, llama, LLAMA_STYLES, tmp_path / "llama"),
                     "GPT-2 from meta": partial(check_meta, gpt2, GPT2_STYLES, tmp_path / "gpt2"),
+                    "its own loss on split logits": check_split_vocabulary,
+                    "LoRA": check_lora,
+                    "LoRA on fused layers": check_fused_lora,
+                    "inference mode first": check_inference_first,
+                    "compiled blocks": check_compiled_blocks,
                     "heads": check_heads,
                 }
             )

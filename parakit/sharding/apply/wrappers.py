@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from functools import singledispatch
+from functools import partial, singledispatch
 
 from torch import nn
 
 from parakit.sharding.parallel.activations import gathers
 from parakit.sharding.parallel.activations.edges import with_whole_outputs
+from parakit.sharding.parallel.activations.tensor import as_expected_gradient
 from parakit.sharding.parallel.embeddings import tables
 from parakit.sharding.parallel.lockstep import Lockstep
 from parakit.sharding.parallel.resharding import OutputLayout, gather_for_use
@@ -19,6 +20,7 @@ from parakit.sharding.plan.layers import is_table
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.plan.styles import AlongAxis, Colwise, Style, Tablewise, Vocabulary
 from parakit.sharding.plan.units import has_forward
+from parakit.tensors.compat import patches
 
 
 def wrap_modules(resolved: Resolved) -> None:
@@ -48,11 +50,13 @@ def wrap_modules(resolved: Resolved) -> None:
         if rule.output is not None:
             wrap_forward(module, OutputLayout(rule, resolved.real_axes(plan.batch_axes), plan.grad_reduce))
         if rule.is_recomputed:
-            wrap_forward(module, recomputed)
+            wrap_forward(module, partial(recomputed, any(inner in owned for inner in module.modules())))
+    if splits := any(rule.returns == "split" for rule in resolved.rules.layers):
+        patches.convert_plain_gradients(as_expected_gradient)
     if not has_forward(model):
         return
     keeps_split = any(isinstance(style, Colwise) and style.keep_split for style in resolved.styles.values())
-    if not keeps_split and any(rule.returns == "split" for rule in resolved.rules.layers):
+    if splits and not keeps_split:
         wrap_forward(model, with_whole_outputs)
     if axes := resolved.lockstep_axes():
         wrap_forward(model, Lockstep(plan.mesh, axes, plan.batch_axes))

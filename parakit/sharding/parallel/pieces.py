@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from parakit.tensors.compat.dtensor import local_tensor
+from parakit.tensors.compat.dtensor import local_tensor, with_piece
 
 
 def laid_out_like(model: Tensor, local: Tensor) -> Tensor:
@@ -36,4 +36,6 @@ class _Piece(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         grad = grad.to(ctx.param.dtype).contiguous()
-        return laid_out_like(ctx.param, grad if ctx.grad_scale == 1 else grad * ctx.grad_scale), None, None
+        grad = grad if ctx.grad_scale == 1 else grad * ctx.grad_scale
+        is_final = isinstance(ctx.param, DTensor) and not grad.requires_grad
+        return (with_piece if is_final else laid_out_like)(ctx.param, grad), None, None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
@@ -25,9 +25,21 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = forward
 
 
-def recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Activation checkpointing."""
+def recomputed(has_dtensors: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Activation checkpointing. `has_dtensors` says whether the module computes with split parameters."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    options: dict[str, Any] = {"use_reentrant": False}
+    if has_dtensors and torch.compiler.is_compiling():
+        options["context_fn"] = _KEEP_RANDOM_RESULTS
     # Keyword arguments go in as one value, so that none is taken for an option of `checkpoint`.
-    return checkpoint(lambda named, *rest: forward(*rest, **named), kwargs, *args, use_reentrant=False)
+    return checkpoint(lambda named, *rest: forward(*rest, **named), kwargs, *args, **options)
+
+
+def _policy(_: object, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """Torch 2.13 cannot save both a DeviceMesh and a random state for a compiled backward pass."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
+    return CheckpointPolicy.MUST_SAVE if is_random else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_KEEP_RANDOM_RESULTS = functools.partial(create_selective_checkpoint_contexts, _policy)

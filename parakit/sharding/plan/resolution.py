@@ -223,7 +223,7 @@ def _check_whole_tables(
                     f"{name!r} has max_norm, which rewrites the rows that a rank looks up, so the ranks' "
                     "copies would drift apart. Remove it, and renormalise after each optimizer step."
                 )
-            if module.sparse and plan.data_axes:
+            if module.sparse and (plan.fully_shard or plan.param_dtype):
                 raise ShardingError(f"FSDP cannot reduce the sparse gradient of {name!r}. Use sparse=False.")
 
 

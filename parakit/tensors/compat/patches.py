@@ -2,6 +2,7 @@
 
 - One hook before every optimizer's step.
 - DTensor's handlers of the operations on lists of tensors: foreach, fused, and GradScaler's unscaling.
+- One method on Tensor, by which compiled code takes a plain gradient for a split activation.
 
 The cluster's own changes are listed in its folder.
 """
@@ -54,3 +55,11 @@ def handle_lists(unscale: Callable[..., None]) -> None:
 
     for operation in foreach.elementwise_operations():
         handlers[operation] = lambda *call: foreach.run_on_pieces(*call, otherwise=as_torch_does)
+
+
+def convert_plain_gradients(convert: Callable[..., torch.Tensor | None]) -> None:
+    """Has compiled code call `convert(gradient, metadata, kind)` where it expected a subclass's gradient.
+
+    Without this, or where that returns None, torch raises.
+    """
+    torch.Tensor.__coerce_same_metadata_as_tangent__ = convert  # type: ignore[attr-defined]

@@ -52,6 +52,11 @@ def traced_stack() -> traceback.StackSummary:
     return TracingContext.extract_stack()
 
 
+def is_retracing() -> bool:
+    """Whether torch.compile is running a graph of code that it has read already."""
+    return TracingContext.try_get() is not None and not traced_stack()
+
+
 def name_of(operation: Operation) -> str:
     """Such as "add_" for aten.add_.Tensor."""
     return operation.overloadpacket.__name__

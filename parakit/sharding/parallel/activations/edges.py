@@ -10,16 +10,14 @@ from torch import Tensor
 
 from parakit.sharding.parallel.activations.layouts import Cut, Peers, Terms
 from parakit.sharding.parallel.activations.share import Piece, Share
-from parakit.sharding.parallel.activations.tensor import SplitTensor, guard_gradient, local_under, wrap
+from parakit.sharding.parallel.activations.tensor import SplitTensor, keep_gradient_plain, local_under, wrap
 from parakit.tensors.nested import apply_to_tensors, tensors_in
 
 
 @torch.compiler.allow_in_graph
 def whole(x: Tensor) -> Tensor:
     """A split activation as a plain tensor, on every rank of its axis. Any other tensor as it is."""
-    if not isinstance(x, SplitTensor):
-        return x
-    return _guarded(x).full_tensor()
+    return x.full_tensor() if isinstance(x, SplitTensor) else x
 
 
 def with_whole_outputs(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,8 +50,8 @@ def summed(local: Tensor, peers: Peers) -> Tensor:
 
 
 def _guarded(x: Tensor) -> Tensor:
-    if x.requires_grad and torch.is_grad_enabled():
-        guard_gradient(x)
+    if torch.is_grad_enabled():
+        keep_gradient_plain(x)
     return x
 
 

@@ -8,15 +8,15 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-import parakit
 from parakit.tensors.compat.autograd import in_backward
-from parakit.tensors.compat.subclasses import example_of, traced_stack
+from parakit.tensors.compat.subclasses import example_of, is_retracing, traced_stack
 
-_LIBRARIES = tuple(os.path.dirname(library.__file__ or "") + os.sep for library in (torch, parakit))
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[3]}{os.sep}")
 _reported: set[tuple[str, int]] = set()
 _recorders: list[list[Gather]] = []
 
@@ -55,8 +55,8 @@ def report(operation: str, shape: Sequence[int]) -> None:
     for recorder in _recorders:
         recorder.append(gather)
     place = (gather.filename, gather.line)
-    # A gather in the backward pass mostly mirrors one whose own line has been reported.
-    if _recorders or place in _reported or (gather.in_backward and _reported):
+    # One with no line of its own mostly mirrors one that has been reported.
+    if _recorders or place in _reported or (_reported and (gather.in_backward or is_retracing())):
         return
     _reported.add(place)
     where = "in the backward pass" if gather.in_backward else f"at {gather.filename}:{gather.line}"

@@ -145,9 +145,6 @@ class Cut:
         return x.unflatten(self.dim, (self.repeats, count, size // (self.repeats * self.period)))
 
 
-ActivationLayout = Cut | Terms
-
-
 def _runs(parts: Sequence[Part], rank: int) -> list[Run]:
     starts = itertools.accumulate(map(sum, parts), initial=0)
     return [(start + sum(part[:rank]), part[rank]) for start, part in zip(starts, parts, strict=False)]

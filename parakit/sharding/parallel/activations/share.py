@@ -14,7 +14,7 @@ class Share(NamedTuple):
     """A rule's view of a split activation. Only `local` differs between the ranks."""
 
     local: Tensor
-    layout: Any  # An ActivationLayout, or None once every rank holds the whole.
+    layout: Any  # A Cut or Terms, or None once every rank holds the whole.
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0

@@ -8,16 +8,16 @@ gathers first.
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
 from parakit.errors import ShardingError
 from parakit.sharding.parallel.activations import gathers
-from parakit.sharding.parallel.activations.layouts import ActivationLayout, Cut, Terms
+from parakit.sharding.parallel.activations.layouts import Cut, Terms
 from parakit.sharding.parallel.activations.memory import Memory, Step
 from parakit.sharding.parallel.activations.rules.call import Declined
 from parakit.sharding.parallel.activations.rules.table import apply_rule, rule_for
@@ -82,12 +82,24 @@ class SplitTensor(Tensor):
         """What this rank holds, outside autograd."""
         return self.share().local
 
+    @local.setter
+    def local(self, local: Tensor) -> None:
+        """Compiled code gives a gradient's share the strides that it expects."""
+        self._memory = Memory(self.share()._replace(local=local), is_fixed=True)
+        self._steps, self._known = (), None
+
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole, through which gradients flow. Every rank of the axis calls this."""
-        return Relayout.apply(self, None)
+        return _Gather.apply(self)
 
     @classmethod
     def __torch_dispatch__(cls, operation: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if DTensor in types:
+            raise ShardingError(
+                f"`{subclasses.name_of(operation)}` got a split activation and a DTensor, such as the "
+                "weight of a split layer that is read without calling the layer. Leave that layer out of "
+                "the plan."
+            )
         return _dispatch(operation, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -142,32 +154,25 @@ class SplitTensor(Tensor):
         share = Share(inner["local"], layout, tuple(shape), tuple(strides))
         return SplitTensor(Memory(share, is_fixed=True), (), share)
 
-    def __coerce_same_metadata_as_tangent__(self, layout: Any, kind: type | None = None) -> Tensor:
-        moved = relaid(self, layout)
-        return moved if isinstance(moved, SplitTensor) or kind is Tensor else wrap(whole_share(moved))
+    def __coerce_same_metadata_as_tangent__(self, layout: Any, kind: type | None = None) -> Any:
+        return relaid(self, None) if kind is Tensor else as_expected_gradient(self, layout, SplitTensor)
 
 
 def wrap(share: Share) -> Any:
     """A tensor on new memory. One with no elements needs no layout."""
-    return (
-        SplitTensor(Memory(share), (), share) if 0 not in share.shape else share.local.new_empty(share.shape)
-    )
+    return share.local.new_empty(share.shape) if 0 in share.shape else SplitTensor(Memory(share), (), share)
 
 
-def local_under(x: Tensor, layout: ActivationLayout | None) -> Tensor:
+def local_under(x: Tensor, layout: Cut | None) -> Tensor:
     """This rank's share of any tensor, or with None the whole. It may be `x`'s own memory."""
     if isinstance(x, SplitTensor):
         share = x.share()
         old = share.layout
         if old == layout:
             return share.local
-        if (
-            isinstance(old, Cut)
-            and isinstance(layout, Cut)
-            and (old.peers, old.dim) == (layout.peers, layout.dim)
-        ):
-            return share.under(layout)
         if isinstance(old, Cut) and layout is not None:
+            if (old.peers, old.dim) == (layout.peers, layout.dim):
+                return share.under(layout)
             gathers.report("linear", share.shape)
         x = share.local if old is None else old.join(share.local, share.shape)
     return x if layout is None else layout.take(x)
@@ -181,41 +186,34 @@ def relaid(x: Tensor, layout: Cut | None) -> Tensor:
     return local if isinstance(x, SplitTensor) and x.share().layout is not None else local.clone()
 
 
-class Relayout(torch.autograd.Function):
-    """Autograd sees whole values, so for it a change of layout changes nothing."""
+def as_expected_gradient(grad: Tensor, layout: Any, kind: type | None = None) -> Tensor | None:
+    """Compiled code expects the gradient of a split result, even an unused one, in that result's layout."""
+    if kind is not SplitTensor:
+        return None
+    return relaid(grad, layout) if layout is not None else wrap(whole_share(relaid(grad, None)))
+
+
+class _Gather(torch.autograd.Function):
+    """Autograd sees whole values, so for it a gather changes nothing."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layout: Cut | None) -> Tensor:
-        return relaid(x, layout)
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return relaid(x, None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def keep_gradient_plain(x: Tensor) -> None:
     """A plain tensor that meets split ones may get a split gradient. This makes it whole, once all is in."""
-    subclasses.hook_gradient(x, "parakit", _made_plain)
+    if x.requires_grad and not isinstance(x, SplitTensor):
+        subclasses.hook_gradient(x, "parakit", _made_plain)
 
 
 @unserializable_hook
 def _made_plain(grad: Tensor | None) -> Tensor | None:
     return grad.full_tensor() if isinstance(grad, SplitTensor) else None
-
-
-def _made_split(layout: Cut | None, grad: Tensor | None) -> Tensor | None:
-    """Compiled code expects the gradient of a split result to be split."""
-    if grad is None or isinstance(grad, SplitTensor):
-        return None
-    return wrap(whole_share(grad.clone())) if layout is None else Relayout.apply(grad, layout)
-
-
-def guard_gradient(x: Tensor) -> None:
-    """Has an operand's gradient be of the kind that the code before it expects."""
-    if not isinstance(x, SplitTensor):
-        keep_gradient_plain(x)
-    elif x._memory.is_fixed and not x._steps:
-        subclasses.hook_gradient(x, "parakit", partial(_made_split, x.share().layout))
 
 
 def _dispatch(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -224,8 +222,7 @@ def _dispatch(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = leaves(Tensor, (*args, *kwargs.values()))
     if torch.is_grad_enabled() or not in_backward():
         for tensor in tensors:
-            if tensor.requires_grad:
-                guard_gradient(tensor)
+            keep_gradient_plain(tensor)
     if operation in VIEW_RULES:
         return _view(operation, args, kwargs)
     if rule_for(operation) is None:
@@ -244,9 +241,9 @@ def _compute(operation: Operation, args: Any, kwargs: dict[str, Any], split: lis
         arguments = subclasses.by_name(operation, args, kwargs)
         written = leaves(Tensor, [arguments[name] for name in names])
         if any(isinstance(x, SplitTensor) and x._memory.is_copied for x in written):
-            _refuse(
-                "A write after a view that needed a copy (a conjugate, or one at the edge of compiled code)"
-            )
+            _refuse("A write after a view that needed a copy (`conj`, or one outside its compiled graph)")
+    for x in split:
+        x.share()  # An outdated view may make its memory whole, which must not happen between two operands.
     if any(x.share().layout is not None for x in split):
         try:
             operands = [map_leaves(_operand, SplitTensor, arg) for arg in args]

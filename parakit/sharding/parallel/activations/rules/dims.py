@@ -135,7 +135,7 @@ def _chunked(cut: Cut, width: int) -> list[tuple[int, ...]]:
 RULES: Rules = {
     **named(
         "amax amin max.dim min.dim argmax argmin prod.dim_int any.dim all.dim var.correction std.correction "
-        "var_mean.correction linalg_vector_norm logsumexp cumsum cumprod sort topk flip roll index_select "
+        "var_mean.correction linalg_vector_norm cumsum cumprod sort topk flip roll index_select "
         "glu glu_backward _safe_softmax",
         along_others,
     ),

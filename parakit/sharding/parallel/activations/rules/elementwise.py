@@ -53,18 +53,23 @@ def _dropout(call: Call) -> Any:
     return call.pieces((x.local * mask * (1 / (1 - rate)), mask), call.cut.dim)
 
 
-def _new(call: Call) -> Tensor:
-    """Such as new_zeros, which reads only the dtype and the device."""
-    return call.run(lambda x: x.local)
+def _new(call: Call) -> Any:
+    """Such as new_zeros. Any layout is right for it, and one that starts like its model is filled from it."""
+    (x, shape, *rest), dim = call.args, call.cut.dim
+    is_alike = len(shape) == x.ndim and tuple(shape[: dim + 1]) == x.shape[: dim + 1]
+    if not is_alike or call.kwargs.get("device") not in (None, x.local.device):
+        return call.run(lambda x: x.local)
+    local_shape = [*x.local.shape[: dim + 1], *shape[dim + 1 :]]
+    return call.pieces(call.operation(x.local, local_shape, *rest, **call.kwargs), dim)
 
 
 def _new_empty_strided(call: Call) -> Any:
     """Autograd copies a gradient into one of these, behind a write to a view."""
     x, shape, strides = call.args
     is_alike = tuple(shape) == x.shape and tuple(strides) == dense_strides(shape)
-    if is_alike and call.kwargs.get("device") in (None, x.local.device):
-        return call.pieces(x.local.new_empty(x.local.shape, dtype=call.kwargs.get("dtype")), call.cut.dim)
-    return _new(call)
+    if not is_alike or call.kwargs.get("device") not in (None, x.local.device):
+        return call.run(lambda x: x.local)
+    return call.pieces(x.local.new_empty(x.local.shape, dtype=call.kwargs.get("dtype")), call.cut.dim)
 
 
 RULES: Rules = {

@@ -45,6 +45,28 @@ def _softmax_backward(call: Call, *, is_log: bool) -> Any:
     return call.pieces(local.to(call.args[3]), dim)
 
 
+def _logsumexp(call: Call) -> Any:
+    dims, x, peers = worked_dims(call), call.lead.local, call.cut.peers
+    if call.cut.dim not in dims:
+        return along_others(call)
+    call.require_all_ranks()
+    require(x.is_floating_point())
+    shift = peers.reduced(_widened(x.amax(dims, keepdim=True)), "max").nan_to_num(0, 0, 0)
+    result = (peers.reduced((x - shift).exp_().sum(dims, keepdim=True)).log_() + shift).to(x.dtype)
+    return result if call.named()["keepdim"] else result.squeeze(dims).clone()
+
+
+def _gather(call: Call) -> Tensor:
+    """Picks entries along the split dim, such as the log-probabilities of some tokens."""
+    x, _, index = call.args
+    require(isinstance(x, Share) and isinstance(index, Tensor) and worked_dims(call) == [call.cut.dim])
+    require(x.local.is_floating_point())
+    call.require_all_ranks()
+    own = local_positions(call.cut, call.size, index)
+    picked = x.local.gather(call.cut.dim, own.clamp(min=0))
+    return call.cut.peers.reduced(picked.masked_fill(own == ELSEWHERE, 0))
+
+
 def local_positions(cut: Cut, size: int, positions: Tensor) -> Tensor:
     """Where these positions of the cut dim lie in this rank's share, or ELSEWHERE.
 
@@ -90,6 +112,8 @@ RULES: Rules = {
     "_log_softmax": partial(_softmax, is_log=True),
     "_softmax_backward_data": partial(_softmax_backward, is_log=False),
     "_log_softmax_backward_data": partial(_softmax_backward, is_log=True),
+    "logsumexp.default": _logsumexp,
+    "gather.default": _gather,
     **named("nll_loss_forward nll_loss2d_forward", _nll_loss),
     **named("nll_loss_backward nll_loss2d_backward", _nll_loss_backward),
 }

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from parakit.cluster.arguments import Ranks, chosen_ranks, expression_of, settings_of, whole_number
 from parakit.cluster.controller.conversation import Keyboard
 from parakit.cluster.controller.diagnosis import ClusterStatus
-from parakit.cluster.controller.failed_cell import FailedCell
 from parakit.cluster.controller.hub import is_on_hub
 from parakit.cluster.controller.probes import Stacks
 from parakit.cluster.controller.session import Session
@@ -224,9 +223,7 @@ class Cluster:
 
     def release_frames(self) -> None:
         """Frees what the last failure's frames hold. The next forward or backward that trains does so too."""
-        session = self._live()
-        self._ask(session.reachable(), ReleaseFrames())
-        session.failed_cell = FailedCell()
+        self._ask(self._live().reachable(), ReleaseFrames())
 
     def metrics(self, *, clear: bool = False) -> pd.DataFrame:
         """What `pk.log` has recorded: a row a call, with its `run` (the cell), `step`, `rank` and `time`.

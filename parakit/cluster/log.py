@@ -26,6 +26,12 @@ def log(step: int | None = None, **values: Any) -> None:
     >>> pk.log(step=3, loss=torch.tensor(0.25), phase="warm-up")
     step=3 loss=0.25 phase=warm-up
     """
+    torch = sys.modules.get("torch")
+    record = torch.compiler.disable(_record) if torch and torch.compiler.is_compiling() else _record
+    record(step, values)
+
+
+def _record(step: int | None, values: dict[str, Any]) -> None:
     global _last_step
     try:
         step = _last_step + 1 if step is None else operator.index(step)

@@ -1,5 +1,4 @@
 import pytest
-from torch.distributed.fsdp import FSDPModule
 
 import parakit as pk
 from tests.cluster.kernel import PATIENCE, Kernel
@@ -26,10 +25,8 @@ def cluster(shared_cluster, monkeypatch):
     """Four ranks that can communicate. They may hold variables from earlier tests."""
     for name in WAITS_FOR_LATE_RANKS:
         monkeypatch.setattr(name, PATIENCE / 2)
-    # Where torch cannot reset FSDP2, a model left by an earlier test would turn a repair into a refusal.
-    spoilt = shared_cluster.status().refusal or not hasattr(FSDPModule, "reset_iter_state")
     is_busy = set(shared_cluster.status().states.values()) != {"idle"}  # after a test that failed
-    if spoilt or is_busy or shared_cluster.world_size != 4:
+    if shared_cluster.status().refusal or is_busy or shared_cluster.world_size != 4:
         shared_cluster.restart(4)
     return shared_cluster
 

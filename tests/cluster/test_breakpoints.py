@@ -126,6 +126,8 @@ def test_another_ranks_fault_waits_for_the_user(cluster, typing, tmp_path, monke
 def test_a_breakpoint_in_the_background_shows_in_the_status(cluster, typing):
     cluster.execute("if rank == 2: breakpoint()\ndist.barrier()", wait=False)
     wait_until(lambda: cluster.status().states[2].startswith("stopped in the debugger"))
+    with pytest.raises(pk.ParakitError, match="Cannot pause while a rank waits at a prompt"):
+        cluster.pause()
     prompts = typing("c")
     cluster.wait()
     assert prompts == ["[rank 2] ipdb> "]

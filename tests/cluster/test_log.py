@@ -38,6 +38,15 @@ def test_outside_a_cluster_it_prints(capsys, monkeypatch):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_compiled_function_logs_each_call(capsys):
+    compiled = torch.compile(lambda x: pk.log(step=0, y=x * 2), backend="eager")
+    for value in (1.0, 2.0):
+        compiled(torch.tensor(value))
+    assert capsys.readouterr() == ("step=0 y=2\nstep=0 y=4\n", "")
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

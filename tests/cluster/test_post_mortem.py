@@ -124,6 +124,37 @@ def test_frames_are_released_on_request(failed):
         failed.debug()
 
 
+def test_a_split_activation_is_pulled_as_its_share_and_up_skips_torch(cluster, capsys):
+    code = """
+        class Pair(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = torch.nn.Linear(2, 8), torch.nn.Linear(8, 2)
+            def forward(self, x):
+                hidden = self.up(x)
+                return self.down(hidden) / (1 // (rank - 3))
+        torch.manual_seed(0)
+        pair = Pair()
+        expected = pair.up(torch.ones(1, 2))[:, 6:].tolist()
+        pk.shard(pair, pk.ShardingPlan(pk.Mesh(tp=4), {"up": pk.Colwise("tp"), "down": pk.Rowwise("tp")}))
+        pair(torch.ones(1, 2))
+    """
+    with pytest.raises(pk.RankError, match="rank 3 raised ZeroDivisionError"):
+        cluster.execute(code)
+    torch.testing.assert_close(cluster.pull_locals()["hidden"], torch.tensor(cluster.pull("expected")[3]))
+    cluster.debug(commands=["up"])
+    assert "> 13 pair(torch.ones(1, 2))" in plain(capsys.readouterr().out)
+
+
+def test_frames_of_a_failed_checkpoint_leave_no_hooks_behind(cluster):
+    with pytest.raises(pk.RankError):
+        cluster.execute(
+            "v = torch.ones(1, requires_grad=True)\n"
+            "torch.utils.checkpoint.checkpoint(lambda x: x.sin() / (1 // 0), v, use_reentrant=False)"
+        )
+    assert cluster.pull("torch.func.grad(torch.sin)(torch.zeros(())).item()") == [1] * 4
+
+
 def test_a_parameter_that_fsdp_has_freed_cannot_end_the_rank(cluster, capsys):
     code = """
         class Holder(torch.nn.Linear):
@@ -135,8 +166,6 @@ def test_a_parameter_that_fsdp_has_freed_cannot_end_the_rank(cluster, capsys):
     cluster.execute("import torch.distributed.fsdp")
     with pytest.raises(pk.RankError, match="ValueError"):
         cluster.execute(code)
-    if cluster.status().refusal:
-        pytest.skip("this torch cannot reset FSDP2")
     cluster.debug(commands=["p gathered.sum()", "gathered", "gathered.shape", "self.weight"])
     text = plain(capsys.readouterr().out)
     assert "Cannot read <a (400, 400) tensor whose memory has been freed" in text

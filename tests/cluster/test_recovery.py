@@ -174,7 +174,11 @@ def test_ranks_that_drew_alike_draw_alike_after_a_fault(cluster, code):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("optimizer.step(lambda: 1 / rank)", "inside an optimizer step on rank 0"),
+        ("optimizer.step(lambda: 1 / rank)", "Some ranks stepped and others did not"),
+        (
+            "optimizer.param_groups[0]['lr'] = 0.1 if rank else None; optimizer.step()",
+            "inside an optimizer step on rank 0",
+        ),
         ("optimizer.step(); 1 / rank; optimizer.step()", r"steps in this cell: 1 on rank 0; 2 on ranks 1–3"),
         ("optimizer.step(); 1 / rank; scheduler.step()", "learning-rate scheduler steps"),
         (

@@ -127,7 +127,7 @@ def test_stacks_and_memory_of_a_running_cell(training, tmp_path):
     training.wait()
     assert ("if rank == 1: load()" in stacks[1], ", in load" in stacks[1]) == (True, True)
     assert repr(stacks).startswith("ranks 0, 2–3: waiting for rank 1 in barrier()")
-    assert "dist.barrier()" in stacks[0].partition("\n")[2]
+    assert stacks[0].splitlines()[2].endswith("dist.barrier()")
     assert (90e6 < grown[1] < 130e6, grown.drop(1).max() < 30e6) == (True, True)
 
 

@@ -14,11 +14,15 @@ class FailedCell(NamedTuple):
     ranks: tuple[int, ...] = ()  # those at fault first
     when: float = 0.0
 
-    @classmethod
-    def of(cls, job: Job) -> FailedCell:
-        at_fault = job.at_fault or job.root_causes.keys()
-        holders = [rank for rank, outcome in job.outcomes.items() if outcome.has_frames]
-        return cls(tuple(sorted(holders, key=lambda rank: (rank not in at_fault, rank))), time.monotonic())
+    def after(self, job: Job) -> FailedCell:
+        """This job's failure, or else what the ranks have not released of the earlier one."""
+        if holders := [rank for rank, outcome in job.outcomes.items() if outcome.has_frames]:
+            at_fault = job.at_fault or job.root_causes.keys()
+            return FailedCell(
+                tuple(sorted(holders, key=lambda rank: (rank not in at_fault, rank))), time.monotonic()
+            )
+        released = {rank for rank, outcome in job.outcomes.items() if not outcome.holds_frames}
+        return self._replace(ranks=tuple(rank for rank in self.ranks if rank not in released))
 
     def choose(self, among: tuple[int, ...]) -> int:
         """Of these ranks, the one most worth a look."""

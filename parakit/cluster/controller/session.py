@@ -156,12 +156,7 @@ class Session:
             try:
                 if job:
                     call_on_hub(job.pause.want, not (job.failed or job.outcomes))
-                if not wait([pending.result], seconds).done:
-                    raise ParakitError(
-                        f"The ranks did not all end an optimizer step within {seconds:g} s, so the cell goes "
-                        f"on.\n\n{self.status()}\n\nEvery rank must step a torch.optim optimizer equally "
-                        "often. To stop the cell anywhere, interrupt cluster.wait()."
-                    )
+                self._await_pause(pending.result, seconds)
             finally:
                 if job:
                     call_on_hub(job.pause.want, False)
@@ -210,6 +205,18 @@ class Session:
 
     def _living(self) -> list[int]:
         return [rank for rank in range(self.hub.settings.world_size) if rank not in self.hub.deaths]
+
+    def _await_pause(self, result: Future[Any], seconds: float) -> None:
+        give_up_at = time.monotonic() + seconds
+        while not wait([result], _PROMPT_SECONDS).done:
+            if (job := self.hub.job) and job.prompts.waiting:
+                raise ParakitError(f"Cannot pause while a rank waits at a prompt.\n\n{self.status()}")
+            if time.monotonic() >= give_up_at:
+                raise ParakitError(
+                    f"The ranks did not all end an optimizer step within {seconds:g} s, so the cell goes on."
+                    f"\n\n{self.status()}\n\nEvery rank must step a torch.optim optimizer equally often. To "
+                    "stop the cell anywhere, interrupt cluster.wait()."
+                )
 
     def _converse(self, prompts: Prompts, rank: int, prompt: Prompt, keyboard: Keyboard) -> None:
         """Answers a prompt. The debugger's commands that concern other ranks are carried out here."""
@@ -261,8 +268,7 @@ class Session:
                 tuple(event for outcome in outcomes for event in outcome.events),
                 sum(outcome.dropped_events for outcome in outcomes),
             )
-        if (failed := FailedCell.of(job)).ranks:
-            self.failed_cell = failed
+        self.failed_cell = self.failed_cell.after(job)
         if error := await recover(self.hub, job):
             raise error
         return [outcome.value for outcome in outcomes]

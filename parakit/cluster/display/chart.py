@@ -26,6 +26,7 @@ class Curve(NamedTuple):
     mean: Any
     low: Any
     high: Any
+    first_step: int
     last_step: int
     last: float  # the mean over the ranks that have reached it
     first_bad_step: int | None
@@ -68,7 +69,7 @@ def curve_of(series: list[Series]) -> Curve:
         np.maximum.at(high, places, values)
         used = counts > 0
         means = [np.bincount(places, each / counts[places], _MOST_POINTS)[used] for each in (steps, values)]
-    return Curve(means[0], means[1], low[used], high[used], last_step, last, first_bad_step)
+    return Curve(means[0], means[1], low[used], high[used], int(first), last_step, last, first_bad_step)
 
 
 def _svg(curves: dict[str, Curve], joins: list[int]) -> str:
@@ -103,8 +104,9 @@ def _panel(name: str, curve: Curve, joins: list[int]) -> str:
         parts.append(_label(right, _HEIGHT - 5, alarm, "end", f' fill="{_ALARM}"'))
     if not len(curve.steps):
         return "".join(parts)
-    across = _Axis.over(curve.steps[0], curve.last_step, _LEFT, right)
-    up = _Axis.over(curve.low.min(), curve.high.max(), bottom, _TOP)
+    across = _Axis.over(curve.first_step, curve.last_step, _LEFT, right)
+    low, high = curve.low.min(), curve.high.max()
+    up = _Axis.over(0 if 0 < low < high / 5 else low, high, bottom, _TOP)
     for tick in up.ticks():
         parts.append(f'<path d="M{_LEFT} {up.place(tick):.1f}H{right}" stroke="{_GRID}"/>')
         parts.append(_label(_LEFT - 6, up.place(tick) + 4, f"{tick:.6g}", "end"))

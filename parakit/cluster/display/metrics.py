@@ -87,8 +87,8 @@ class Metrics:
                 for run, tables in enumerate(self._runs)
                 for key, table in sorted(tables.items(), key=lambda item: item[0][0])
             ]
-            if clear:  # A cell that is running keeps its number, and so its chart.
-                self._runs = [] if self._is_new_cell else [{} for _ in self._runs]
+            if clear:  # The numbering goes on, so a cell that is running keeps its chart.
+                self._runs = [{} for _ in self._runs]
         empty = {name: np.empty(0, int) for name in ("run", "step", "rank", "time")}
         frame = pd.concat([pd.DataFrame(table) for table in tables or [empty]], ignore_index=True)
         frame = frame.sort_values(["run", "step", "rank", "time"], kind="stable", ignore_index=True)

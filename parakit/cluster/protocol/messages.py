@@ -54,6 +54,7 @@ class Outcome(NamedTuple):
     events: tuple[CollectiveEvent, ...] = ()
     dropped_events: int = 0
     has_frames: bool = False  # those of its failure, for the debugger
+    holds_frames: bool = False  # those, or an earlier failure's
     paused_at: int | None = None  # the step after which its cell waits to be resumed
 
 

@@ -58,9 +58,13 @@ def serves_the_user(frame: FrameType) -> bool:
 
 def worth_visiting(frames: Sequence[FrameType]) -> list[int]:
     """The places in a stack, outermost first, from the user's first frame on and without the cluster's."""
-    first = next((index for index, frame in enumerate(frames) if is_shown(frame)), len(frames))
-    files = {index: frames[index].f_code.co_filename for index in range(first, len(frames))}
-    return [index for index, file in files.items() if not file.startswith((_CLUSTER, _IPYTHON))]
+    files = [frame.f_code.co_filename for frame in frames]
+    # A local rank's outermost frame is the command that started its fork server.
+    shown = (
+        index for index, frame in enumerate(frames) if is_shown(frame) and (index or files[0] != "<string>")
+    )
+    places = range(next(shown, len(frames)), len(frames))
+    return [index for index in places if not files[index].startswith((_CLUSTER, _IPYTHON))]
 
 
 def short_name(filename: str) -> str:
@@ -96,8 +100,9 @@ def stack_of(thread: threading.Thread) -> str:
     """Where another thread is: the frames of a short traceback, and the call into torch that they lead to."""
     with collector_paused():
         frames = list(stack(sys._current_frames().get(thread.ident or 0)))[::-1]
-        shown = [index for index, frame in enumerate(frames) if is_shown(frame)]
-        deeper = [index for index in worth_visiting(frames) if index > shown[-1]]
+        visited = worth_visiting(frames)
+        shown = [index for index in visited if is_shown(frames[index])]
+        deeper = [index for index in visited if index > shown[-1]]
         places = [(frames[index].f_code, frames[index].f_lineno) for index in shown + deeper[:1]]
         del frames
     return "\n".join(

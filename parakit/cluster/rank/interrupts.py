@@ -36,12 +36,13 @@ class Interrupts:
     def __init__(self) -> None:
         self.stopped = False  # The cluster has cut this job short, so any error may only follow from that.
         self.stopped_in: set[CodeType] = set()
-        self.in_optimizer_step = False
+        self.in_optimizer_step = self.in_closure = False
         self._wanted: int | None = None  # how many times the user has interrupted
         signal.signal(signal.SIGINT, self._on_signal)
 
     def reset(self) -> None:
         self.stopped, self.stopped_in, self.in_optimizer_step, self._wanted = False, set(), False, None
+        self.in_closure = False
 
     def end(self) -> bool:
         """Drops an interrupt that came too late. Returns whether the job was cut short."""
@@ -79,7 +80,7 @@ class Interrupts:
         codes = codes[: codes.index(Interrupts.run.__code__)]  # Below this job there may be a paused one.
         if not codes or not _ATOMIC.isdisjoint(codes):
             return
-        if self.in_optimizer_step and wanted < 2:
+        if (self.in_optimizer_step and wanted < 2) or (self.in_closure and wanted == 1):
             return
         # A half-imported module can stay broken, and another rank's fault is not worth that.
         if wanted == 0 and any(code.co_filename.startswith("<frozen importlib") for code in codes):

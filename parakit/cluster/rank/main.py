@@ -173,14 +173,14 @@ class Rank:
 
     def pull(self, expression: str, whole: bool, frame: int | None) -> Parcel:
         if frame is None:
-            value = self._evaluate(expression, self._shell.user_ns)
-        else:
-            with alone():
-                value = self._evaluate(expression, self._post_mortem.namespace(frame))
-        return pack_value(value, repr(expression), whole=whole)
+            return pack_value(self._evaluate(expression, self._shell.user_ns), repr(expression), whole=whole)
+        with alone():
+            value = self._evaluate(expression, self._post_mortem.namespace(frame))
+            return pack_value(value, repr(expression), whole=whole)
 
     def pull_locals(self, frame: int) -> dict[str, Parcel | str]:
-        return pack_variables(self._post_mortem.variables(frame))
+        with alone():
+            return pack_variables(self._post_mortem.variables(frame))
 
     def specs(self, expression: str) -> ModelSpecs:
         value = self._evaluate(expression, self._shell.user_ns)
@@ -228,6 +228,7 @@ class Rank:
         self._capture.end()
         self._report_activity()
         progress, (events, dropped) = self._training.progress(error), self._operations.record()
+        outcome = outcome._replace(holds_frames=self._post_mortem.holds_frames)
         self._link.send(
             outcome._replace(
                 stopped=stopped, phase=phase, progress=progress, events=events, dropped_events=dropped

@@ -35,7 +35,7 @@ def refuse_if_alone() -> None:
     if _ALONE.get():
         raise ParakitError(
             "This needs a collective, and the other ranks take no part in looking at one rank. Use "
-            "x.to_local() for this rank's share, or cluster.pull('x', whole=True) once the cell has ended."
+            "x.to_local() for this rank's share of a DTensor, or x.local for that of a split activation."
         )
 
 

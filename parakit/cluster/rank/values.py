@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from parakit.cluster.protocol.shipping import Parcel, Part, pack
+from parakit.cluster.rank.solitude import is_alone
 from parakit.errors import ParakitError
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.compat.steps import is_freed
@@ -40,6 +41,8 @@ def _parts(*, whole: bool) -> Callable[[Any], Part | None]:
     def part_of(value: Any) -> Part | None:
         if isinstance(value, torch.Tensor) and is_freed(value):
             raise ParakitError("Cannot pull a tensor whose memory has been freed, as FSDP does after use.")
+        if is_alone() and not whole and isinstance(value, torch.Tensor) and hasattr(type(value), "local"):
+            return Part(-1, own(value.local))  # type: ignore[attr-defined]  # A split activation would gather.
         if not isinstance(value, torch.Tensor) or not is_distributed(value):
             return None
         if id(value) not in known:

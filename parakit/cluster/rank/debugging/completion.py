@@ -14,7 +14,6 @@ from IPython.core.oinspect import OInfo
 from torch import Tensor, nn
 
 from parakit.cluster.protocol.debugging import Completions
-from parakit.tensors.describe import is_distributed
 
 _PATH = r"""[^\W\d]\w*(?:\.\w+|\[(?:-?\d+|'[^'\n]*'|"[^"\n]*")\])*"""
 _NOT_AFTER = r"""(?<![\w.)\]'"/])"""
@@ -104,7 +103,8 @@ def _look_up(shell: InteractiveShell, path: str) -> Any:
 def _is_safe(owner: Any, name: str) -> bool:
     """Whether reading this attribute runs no property but torch's, which compute nothing across ranks."""
     found = inspect.getattr_static(owner, name, None)
-    if isinstance(owner, Tensor) and is_distributed(owner) and inspect.isdatadescriptor(found):
+    is_subclass = isinstance(owner, Tensor) and type(owner) not in (Tensor, nn.Parameter)
+    if is_subclass and inspect.isdatadescriptor(found):
         return name in _METADATA
     getter = getattr(found, "fget", None) or getattr(found, "func", None)
     is_property = getter is not None and hasattr(type(found), "__get__")

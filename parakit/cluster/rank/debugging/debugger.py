@@ -41,6 +41,15 @@ class Debugger(Pdb):
             return shown, next((i for i, (each, _) in enumerate(shown) if each is frame), len(shown) - 1)
         return shown, max(i for i, (each, _) in enumerate(shown) if i == 0 or frames.is_shown(each))
 
+    def hidden_frames(self, stack: list[Any]) -> list[Any]:
+        """`up` and `where` pass over torch's frames between the user's, unless `skip_hidden no` was given."""
+        shown = [frames.is_shown(frame) for frame, _ in stack]
+        hidden = super().hidden_frames(stack)
+        return [
+            hidden[index] or (not shown[index] and any(shown[index:]) and frame is not self.curframe)
+            for index, (frame, _) in enumerate(stack)
+        ]
+
     def stop_here(self, frame: FrameType) -> bool:
         return frames.serves_the_user(frame) and super().stop_here(frame)
 

@@ -13,6 +13,7 @@ from typing import Any
 from parakit.cluster.protocol.debugging import LeftDebugger
 from parakit.cluster.rank import frames
 from parakit.cluster.rank.debugging.debugger import Debugger
+from parakit.cluster.rank.interrupts import Stopped
 from parakit.cluster.rank.link import Link
 from parakit.cluster.rank.solitude import is_alone
 from parakit.errors import ParakitError
@@ -29,6 +30,10 @@ class PostMortem:
         self._link = link
         self._error: BaseException | None = None
         self._watch_for_training, self._watch = watch_for_training, ExitStack()
+
+    @property
+    def holds_frames(self) -> bool:
+        return self._error is not None
 
     def keep(self, error: BaseException) -> bool:
         """Keeps this error in place of the last, if it has a frame worth a look."""
@@ -48,7 +53,7 @@ class PostMortem:
 
     def debug(self) -> None:
         error, debugger = self._kept(), Debugger()
-        print(frames.summary(error))
+        print("It was stopped here." if isinstance(error, Stopped) else frames.summary(error))
         debugger.reset()
         debugger.interaction(None, error)
         self._link.send(LeftDebugger("continue"))

@@ -161,7 +161,8 @@ class Training:
     @atomic
     def _wait_for_the_others(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._interrupts.check()
+            if self._operations.communicated or not self._interrupts.in_closure:
+                self._interrupts.check()
             if self._operations.communicated and not (self._link.is_forked or is_alone()):
                 self._operations.meetings.report()  # Those who wait for this rank may be free already.
                 self._link.send(Gate())
@@ -186,6 +187,7 @@ class Training:
                 return closure(*args, **kwargs)
             depth = self._counts["unfinished_step"]
             try:
+                self._interrupts.in_closure = True
                 self._set_step_depth(0)
                 loss = closure(*args, **kwargs)
                 self._wait_for_the_others()
@@ -194,6 +196,8 @@ class Training:
                 self._set_step_depth(depth)  # It stays so if a further interrupt breaks off the comparison.
                 self._set_step_depth(depth if any_changed(marks) else 0)
                 raise
+            finally:
+                self._interrupts.in_closure = False
             return loss
 
         return call

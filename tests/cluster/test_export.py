@@ -121,6 +121,8 @@ def test_a_restart_begins_another_part(exported):
         ("def go():\n    c.execute('a = 1')\ndef twice():\n    go(); go()\ntwice()", "inside a function"),
         ("c.pause()\nc.push({'lr': 1})", "while an earlier cell is paused"),
         ("c.stop()", "ends a loop from outside"),
+        ({"cell_type": "Code", "source": "a = 1"}, r"as a notebook: .*cells\[1\].cell_type"),
+        ({"source": None}, r"as a notebook: .*cells\[1\].source"),
         ("print(1)", "runs nothing on ranks"),
     ],
 )

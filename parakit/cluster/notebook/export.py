@@ -9,7 +9,9 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from parakit.cluster.notebook.definitions import Definitions, indented
 from parakit.cluster.notebook.options import help_request, parse_options
@@ -109,16 +111,34 @@ def export_script(
         raise ParakitError(f"{script} exists. Pass overwrite=True to replace it.") from None
 
 
+class _Metadata(msgspec.Struct):
+    tags: list[str] = []
+
+
+class _Output(msgspec.Struct):
+    output_type: str
+
+
+class _Cell(msgspec.Struct):
+    cell_type: Literal["code", "markdown", "raw"]
+    source: str | list[str]
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+    outputs: list[_Output] = []
+
+
+class _Notebook(msgspec.Struct):
+    cells: list[_Cell]
+
+
 def _code_cells(path: Path) -> Iterator[tuple[int, str]]:
     try:
-        cells = json.loads(path.read_bytes())["cells"]
-    except (OSError, ValueError, LookupError, TypeError) as error:
+        cells = msgspec.convert(json.loads(path.read_bytes()), _Notebook).cells
+    except (OSError, ValueError, msgspec.ValidationError) as error:
         raise ParakitError(f"Cannot read {path} as a notebook: {error}") from None
     for number, cell in enumerate(cells, start=1):
-        failed = any(output.get("output_type") == "error" for output in cell.get("outputs", ()))
-        skipped = failed or _SKIPPING_TAGS & set(cell.get("metadata", {}).get("tags", ()))
-        if cell["cell_type"] == "code" and not skipped:
-            yield number, "".join(cell["source"])
+        failed = any(output.output_type == "error" for output in cell.outputs)
+        if cell.cell_type == "code" and not failed and _SKIPPING_TAGS.isdisjoint(cell.metadata.tags):
+            yield number, "".join(cell.source)
 
 
 class _Reader:

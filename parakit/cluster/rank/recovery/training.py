@@ -108,11 +108,10 @@ class Training:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not self._counts["unfinished_step"]:
-            if not callable(closure):
-                self._wait_for_the_others()
-            elif "closure" in kwargs:
+            self._wait_for_the_others()
+            if callable(closure) and "closure" in kwargs:
                 kwargs = {**kwargs, "closure": self._outside_the_step(closure, optimizer)}
-            else:
+            elif callable(closure):
                 args = (args[0], self._outside_the_step(closure, optimizer), *args[2:])
         self._counts["step_in_backward"] += in_backward()
         self._set_step_depth(self._counts["unfinished_step"] + 1)

@@ -107,7 +107,10 @@ export function createApp(host) {
     const mine = ++turn;
     const { overview, tensors } = plan;
     const ask = status.awaiting(plan.ask);
-    const put = (content) => content.parentNode === pane || fill(pane, content);
+    const put = (content) => {
+      pane.classList.toggle("pk-waiting", content.matches(".pk-status"));
+      if (content.parentNode !== pane) fill(pane, content);
+    };
     pane.setAttribute("aria-busy", "true");
     try {
       const tensor = tensors.get(selection.tensor);

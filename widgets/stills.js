@@ -17,7 +17,8 @@ export function coverStills(id, createView) {
     for (const output of stills().map(outputOf)) {
       if (!covers.has(output)) {
         const view = createView();
-        output.append(html("div", { class: "jp-OutputArea-output pk-cover" }, view.element));
+        output.append(html("div", { class: "jp-OutputArea-output" }, view.element));
+        output.classList.add("pk-covered-output");
         covers.set(output, view);
       }
       covers.get(output).follow();
@@ -34,7 +35,10 @@ export function coverStills(id, createView) {
 
   function close() {
     arrivals.disconnect();
-    for (const output of stills().map(outputOf)) covers.get(output)?.element.parentNode.remove();
+    for (const output of stills().map(outputOf)) {
+      covers.get(output)?.element.parentNode.remove();
+      output.classList.remove("pk-covered-output");
+    }
   }
 
   return { follow: cover, close };

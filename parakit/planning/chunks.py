@@ -74,6 +74,8 @@ class Source(ABC):
     """Names of optimizer state, and the name of the parameter that each belongs to."""
     checksummed: bool = True
     """Whether reads are widened to whole checksum blocks."""
+    _opened_with: Mapping[str, object] = MappingProxyType({})
+    """The keywords that `open_checkpoint` needs, besides the path, to open it again."""
 
     @abstractmethod
     def chunks(self, name: str) -> Chunks:

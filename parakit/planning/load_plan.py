@@ -23,6 +23,8 @@ from parakit.planning.transfer import Transfer
 if TYPE_CHECKING:
     import pandas as pd
 
+_MOST_PROBLEMS_LISTED = 40
+
 
 class Read(NamedTuple):
     """A box of `sizes` that one rank copies from the saved chunk `source` into its shard `target`.
@@ -82,11 +84,15 @@ class LoadPlan:
         return max((spec.layout.mesh.world_size for spec in self.source.tensors.values()), default=0)
 
     def check(self) -> None:
-        """Raises a CheckpointError that lists every problem, if there is one."""
+        """Raises a CheckpointError if there are problems. It lists the first, and its `problems` has all."""
         if self.problems:
             count = format_count(len(self.problems), "problem")
-            lines = "".join(f"\n  {problem}" for problem in self.problems)
-            raise CheckpointError(f"The checkpoint does not fit the target ({count}):{lines}")
+            lines = "".join(f"\n  {problem}" for problem in self.problems[:_MOST_PROBLEMS_LISTED])
+            if (more := len(self.problems) - _MOST_PROBLEMS_LISTED) > 0:
+                lines += f"\n  and {more:,} more. The error's .problems lists them all."
+            error = CheckpointError(f"The checkpoint does not fit the target ({count}):{lines}")
+            vars(error)["problems"] = list(map(str, self.problems))
+            raise error
 
     def reads(self, rank: int) -> list[Read]:
         """What one rank reads, tensor by tensor.

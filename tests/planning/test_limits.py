@@ -44,3 +44,11 @@ def test_a_world_too_large_to_plan_for_is_refused_with_the_limit(layout, use):
 def test_the_ranks_of_such_a_mesh_are_never_listed(use):
     with pytest.raises(pk.ShardingError, match="10,000,000,000 ranks, and the limit is 16,777,216"):
         use(pk.Mesh(dp=10**10))
+
+
+def test_many_problems_make_a_short_message_and_are_all_on_the_error():
+    plan = pk.plan_load(SAVED, {"w": SAVED["w"]} | {f"v{n}": SAVED["w"] for n in range(1000)})
+    with pytest.raises(pk.CheckpointError, match="and 960 more") as raised:
+        plan.check()
+    assert len(str(raised.value).splitlines()) == 42
+    assert raised.value.problems == [f"missing: 'v{n}' is not in the checkpoint" for n in range(1000)]

@@ -39,13 +39,12 @@ def code_of(survey: Survey) -> str:
 def _load_lines(plan: LoadPlan) -> list[str]:
     source = plan.source
     saved = [*_spec_lines("saved", source.tensors, "saved_"), ""] if isinstance(source, SavePlan) else []
-    options = "".join(f", {name}={value!r}" for name, value in plan.options.items())
     return [
         *saved,
         *(_one_layout_lines(plan) or _spec_lines("target", plan.target)),
         "",
         f"source = {_source_code(source, 'saved')}",
-        f"plan = pk.plan_load(source, target{options})",
+        f"plan = pk.plan_load(source, target{_keywords(plan.options)})",
     ]
 
 
@@ -53,7 +52,11 @@ def _source_code(source: Source, specs: str) -> str:
     if isinstance(source, SavePlan):
         whole = [name for name in source.tensors if name in source.whole]
         return f"pk.plan_save({specs}{f', whole={whole!r}' if whole else ''})"
-    return f"pk.open_checkpoint({getattr(source, 'path', ...)!r})"
+    return f"pk.open_checkpoint({getattr(source, 'path', ...)!r}{_keywords(source._opened_with)})"
+
+
+def _keywords(options: Mapping[str, object]) -> str:
+    return "".join(f", {name}={value!r}" for name, value in options.items())
 
 
 def _one_layout_lines(plan: LoadPlan) -> list[str] | None:

@@ -24,8 +24,9 @@ _SIZES = {
     WORDS: """vocab_size vocab_size_per_layer_input decoder_vocab_size shape_vocab_size
         pronunciation_vocab_size""",
     2: """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers
-        num_encoder_layers depth num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k top_k
-        top_k_experts linear_num_key_heads num_conv_pos_embedding_groups swa_num_key_value_heads""",
+        num_layers_per_stack num_encoder_layers depth num_key_value_heads num_kv_heads num_experts_per_tok
+        moe_topk moe_k top_k top_k_experts linear_num_key_heads num_conv_pos_embedding_groups
+        swa_num_key_value_heads""",
     32: """hidden_size n_embd d_model dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim
         lru_width attention_hidden_size input_embedding_size output_embedding_size projection_dim
         pooler_hidden_size cross_attention_hidden_size conv_channels classifier_proj_size""",

@@ -64,14 +64,13 @@ def _declared_groups(model: nn.Module, axis: str) -> list[Group]:
     modules = modules_by_name(model)
     layers = {name: layer for name, layer in splittable_layers(modules).items() if is_linear(layer)}
     # Asking the class passes over wrappers, such as peft's, that hand on their model's attributes.
-    plans = {
-        name: module.tp_plan or {} for name, module in modules.items() if hasattr(type(module), "tp_plan")
-    }
+    declaring: dict[str, Any] = {name: m for name, m in modules.items() if hasattr(type(m), "tp_plan")}
+    plans: dict[str, dict[str, str]] = {name: module.tp_plan or {} for name, module in declaring.items()}
     holders: dict[str, dict[str, str]] = {}
     for name in layers:
         for owner in (parent for parent in parents(name) if parent in plans):
             inner = name.removeprefix(f"{owner}.") if owner else name
-            word = plans[owner].get(re.sub(r"(?<![^.])\d+(?![^.])", "*", inner), "")  # type: ignore[union-attr]
+            word = plans[owner].get(re.sub(r"(?<![^.])\d+(?![^.])", "*", inner), "")
             if "colwise" in word or "rowwise" in word:
                 holders.setdefault(next(parents(name)), {})[name] = word
     return [_as_group(words, layers, axis) for words in holders.values()]

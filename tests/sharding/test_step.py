@@ -171,7 +171,7 @@ def microbatches_after_no_sync_are_refused(plan):
 
 CASES = {
     **{name: partial(planned, plan) for name, plan in PLANS.items()},
-    **{name: partial(as_one_process, how, PLANS["copies"]) for name, how in BY_HAND.items()},
+    **{name: partial(as_one_process, how, PLANS["copies"], "next, by hand") for name, how in BY_HAND.items()},
     **{f"labels: {how}": partial(planned, PLANS["copies"], how) for how in ("same", "next, by hand")},
     **{f"loss_fn on a {kind}": partial(with_a_loss_function, kind) for kind in ("tensor", "tuple", "dict")},
     **{f"one reduction, {name}": partial(one_reduction, PLANS[name]) for name in ("FSDP", "copies")},

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,11 @@ import xxhash
 from torch import Tensor, nn
 
 from parakit.errors import ShardingError
-from parakit.sharding.apply.meta import blank
+from parakit.sharding.apply.initialisers import Build, Recipe, Step
+from parakit.sharding.apply.meta import blank, is_blank
 from parakit.sharding.parallel import randomness
 from parakit.sharding.plan.resolved import Placed, Resolved
-from parakit.sharding.plan.units import Path, module_paths
-from parakit.tensors.compat.fsdp import own_initialiser
+from parakit.tensors.compat.steps import version_of
 from parakit.tensors.dtensor import local_part
 from parakit.tensors.groups import current_rank, default_device, gather_values, group_of
 
@@ -60,8 +61,9 @@ def start_values(resolved: Resolved, init: Init) -> tuple[dict[Placed, Tensor], 
         placed for placed in missing if init or not (placed.is_parameter or id(placed.tensor) in stored)
     ]
     if computed:
+        build = Build(resolved.model, compares=init is True)
         with randomness.following(everyone[0][1]), torch.no_grad(), _without_values(resolved):
-            pieces.update(_initialise(resolved, computed, init))
+            pieces.update(_initialise(resolved, computed, init, build))
     for placed in missing:
         if placed not in pieces:
             like = local_part(placed.tensor, placed.layout)
@@ -75,34 +77,90 @@ def as_kind_of(placed: Placed, values: Tensor) -> Tensor:
     return nn.Parameter(values, placed.tensor.requires_grad) if placed.is_parameter else values
 
 
-def _initialise(resolved: Resolved, wanted: list[Placed], init: Init) -> Iterator[tuple[Placed, Tensor]]:
+def _initialise(
+    resolved: Resolved, wanted: list[Placed], init: Init, build: Build
+) -> Iterator[tuple[Placed, Tensor]]:
     """Makes one module's tensors whole at a time, so that every piece is that of one process's model."""
-    paths = {path[-1]: path for path in reversed(list(module_paths(resolved.model)))}
-    by_module: dict[nn.Module, list[Placed]] = {}
+    by_owners: dict[tuple[nn.Module, ...], list[Placed]] = {}
     for placed in wanted:
-        by_module.setdefault(placed.owners[0][0], []).append(placed)
-    for members in by_module.values():
-        for placed in members:
-            placed.install(as_kind_of(placed, blank(placed.tensor, torch.device("cpu"))))
-        owners = dict.fromkeys(module for placed in members for module, _ in placed.owners)
-        # Parents come last, as in Module.apply: they may rescale the weights of their children.
-        parents = [
-            parent for owner in owners for parent in paths[owner][:-1] if init and parent not in owners
-        ]
-        for module in (*owners, *sorted(dict.fromkeys(parents), key=lambda parent: -len(paths[parent]))):
-            if initialiser := (partial(init, module) if callable(init) else _initialiser(paths[module])):
-                initialiser()
+        by_owners.setdefault(tuple(dict.fromkeys(module for module, _ in placed.owners)), []).append(placed)
+    untouched = _never_written(resolved)
+    for owners, members in by_owners.items():
+        if callable(init):
+            parents = dict.fromkeys(p for owner in owners for p in build.paths[owner][:-1] if p not in owners)
+            in_turn = (*owners, *sorted(parents, key=lambda parent: -len(build.paths[parent])))
+            _run(members, [partial(init, module) for module in in_turn])
+        else:
+            recipe = build.recipe(owners)
+            if init and not recipe.is_adapter and not recipe.doubt:
+                recipe = _fitted(recipe, members, is_copy=build.paths[owners[0]][-2:][0] in untouched)
+            _follow(recipe, members)
         for placed in members:
             if not placed.current().is_meta:
                 yield placed, _piece(placed.current().detach().to(placed.tensor.dtype), placed)
             placed.install(valueless_copy(placed))
 
 
-def _initialiser(path: Path) -> Callable[[], Any] | None:
-    for ancestor in reversed(path):
-        if callable(method := getattr(ancestor, "_init_weights", None)):  # As in transformers.
-            return partial(method, path[-1])
-    return own_initialiser(path[-1])
+def _run(members: list[Placed], steps: Iterable[Step], *, with_values: bool = True) -> list[Tensor]:
+    """Puts new tensors in these places, runs the steps, and returns what is there then."""
+    for placed in members:
+        fresh = blank(placed.tensor, torch.device("cpu")) if with_values else valueless_copy(placed)
+        placed.install(as_kind_of(placed, fresh))
+    for step in steps:
+        step()
+    return [placed.current() for placed in members]
+
+
+def _follow(recipe: Recipe, members: list[Placed]) -> None:
+    if recipe.doubt or recipe.unless_applied is not None:
+        tensors = _run(members, recipe.later)
+        if not any(t.is_meta or is_blank(t) or (t.is_floating_point() and t.isnan().any()) for t in tensors):
+            return
+    if recipe.doubt:
+        raise _cannot_initialise(members[0], recipe.doubt)
+    _run(members, [*recipe.own, *recipe.later])
+
+
+def _fitted(recipe: Recipe, members: list[Placed], is_copy: bool) -> Recipe:
+    """A meta tensor has no values, but counts its writes. That shows those that the recipe lacks."""
+
+    def writes_of(later: Iterable[Step]) -> list[int]:
+        return [version_of(tensor) for tensor in _run(members, [*recipe.own, *later], with_values=False)]
+
+    found = [version_of(placed.tensor) for placed in members]
+    if recipe.declared is not None:
+        most = least = [version_of(getattr(recipe.declared, p.owners[0][1], p.tensor)) for p in members]
+    else:
+        most, least = writes_of(recipe.later), writes_of(())
+        if (
+            recipe.unless_applied is not None
+            and any(found)
+            and most != found == writes_of(recipe.unless_applied)
+        ):
+            recipe = replace(
+                recipe, later=recipe.unless_applied, unless_applied=None
+            )  # It was added afterwards.
+    for placed, count, low, high in zip(members, found, least, most, strict=True):
+        owner = placed.owners[0][0]
+        if count > high and (high or recipe.declared is not None):
+            raise _cannot_initialise(placed, "code other than its modules' initialisers has written to it")
+        # The constructors of torch's own layers always write. A copy of a layer counts from 0 again.
+        if count == 0 < low and not is_copy and type(owner).__module__.startswith("torch.nn."):
+            doubt = f"it was not made by its {type(owner).__name__}, but put there or copied"
+            return Recipe(doubt=doubt, later=recipe.later if recipe.declared is None else ())
+    return recipe
+
+
+def _never_written(resolved: Resolved) -> set[nn.Module]:
+    written = {owner for placed in resolved.placed if version_of(placed.tensor) for owner, _ in placed.owners}
+    return {module for module in resolved.names if written.isdisjoint(module.modules())}
+
+
+def _cannot_initialise(placed: Placed, reason: str) -> ShardingError:
+    return ShardingError(
+        f"Cannot tell how an ordinary build would initialise {placed.name!r}: {reason}. Build that layer "
+        "outside the meta device, pass a function of a module as `init`, or load a checkpoint."
+    )
 
 
 @contextmanager

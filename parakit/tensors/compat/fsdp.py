@@ -72,5 +72,6 @@ def hook_as_output(unit: Any, tensor: torch.Tensor) -> None:
 
 
 def own_initialiser(module: nn.Module) -> Callable[[], None] | None:
-    """The method with which a module fills its own tensors."""
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    """The method with which a module fills its own tensors; not one that a wrapper fetches from within."""
+    names = ("reset_parameters", "_reset_parameters")
+    return next((getattr(module, n) for n in names if hasattr(type(module), n) or n in vars(module)), None)

@@ -71,8 +71,8 @@ def for_recovery(training: Training) -> None:
     steps.around_backward(training.backward)
     register_optimizer_step_pre_hook(torch.compiler.disable(training.before_step))
     register_optimizer_step_post_hook(torch.compiler.disable(training.after_step))
-    for owner in (Optimizer, torch.nn.Module):
-        _wrap(owner, "zero_grad", training.zero_grad)
+    _wrap(Optimizer, "zero_grad", training.zero_grad)
+    _wrap(torch.nn.Module, "zero_grad", training.zero_grad)
     for owner in _schedulers():
         _wrap(owner, "step", training.step_scheduler)
     _wrap(Optimizer, "add_param_group", training.add_param_group)

@@ -48,7 +48,7 @@ def complete(shell: InteractiveShell, code: str, cursor: int) -> Completions:
         return Completions(cursor, {})
     with provisionalcompleter():  # For plain names, keywords, imports, keys and paths.
         others = list(rectify_completions(code, shell.Completer.completions(code, cursor)))
-    return Completions(others[0].start if others else cursor, {each.text: each.type for each in others})
+    return Completions(others[0].start if others else cursor, {each.text: each.type or "" for each in others})
 
 
 def explain(shell: InteractiveShell, code: str, cursor: int, detail: int) -> dict[str, str] | None:
@@ -113,6 +113,10 @@ def _is_safe(owner: Any, name: str) -> bool:
 
 def _kind(owner: Any, name: str) -> str:
     found = inspect.getattr_static(owner, name, None)
-    kinds = {"module": inspect.ismodule, "class": inspect.isclass, "property": inspect.isdatadescriptor}
-    kinds["function"] = inspect.isroutine
-    return next((kind for kind, is_one in kinds.items() if is_one(found)), "instance")
+    kinds = {
+        "module": inspect.ismodule(found),
+        "class": inspect.isclass(found),
+        "property": inspect.isdatadescriptor(found),
+        "function": inspect.isroutine(found),
+    }
+    return next((kind for kind, is_one in kinds.items() if is_one), "instance")

@@ -63,7 +63,8 @@ class Training:
     def changes(self) -> Changes:
         """What has changed since the last optimizer step. It takes a while, so it is asked after a fault."""
         changes = self._parameters.changes(self._edits.parameters())
-        return changes._replace(**dict(zip(("draws", "gpu_draws"), self._random.draws(), strict=False)))
+        on_cpu, *on_gpu = self._random.draws()
+        return changes._replace(draws=on_cpu, gpu_draws=on_gpu[0] if on_gpu else (None, None))
 
     def phase(self, error: BaseException | None) -> Phase:
         """The part of a step that was broken off, if any."""

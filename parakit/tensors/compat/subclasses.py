@@ -24,7 +24,7 @@ _COLLECTIVES = torch.ops._c10d_functional
 
 def make_wrapper(kind: type, shape: Sequence[int], strides: Sequence[int], offset: int, like: Tensor) -> Any:
     """An instance of a subclass that has no memory of its own."""
-    wrapper = Tensor._make_wrapper_subclass(  # type: ignore[misc]
+    wrapper: Any = Tensor._make_wrapper_subclass(
         kind, shape, strides, offset, dtype=like.dtype, device=like.device
     )
     torch._C._set_throw_on_mutable_data_ptr(wrapper)  # An outside kernel would follow a null pointer.
@@ -100,8 +100,9 @@ def hook_gradient(tensor: Tensor, key: str, hook: Callable[[Any], Any]) -> None:
     hooks: Any = tensor._backward_hooks
     if (node := tensor.grad_fn) is not None:
         # In a dict of its own: a tensor's dict stays with the node that it had when the dict was made.
-        if (key, tensor.output_nr) not in node.metadata:
-            node.metadata[key, tensor.output_nr] = True
+        marks: Any = node.metadata
+        if (key, tensor.output_nr) not in marks:
+            marks[key, tensor.output_nr] = True
             tensor._backward_hooks = OrderedDict({0: hook})
             node._register_hook_dict(tensor)
             tensor._backward_hooks = hooks

@@ -149,3 +149,12 @@ def interrupt_one_rank(path):
 @pytest.mark.slow
 def test_a_rank_that_writes_on_after_anothers_interrupt_takes_its_file_back(tmp_path):
     assert run_ranks(2, interrupt_one_rank, tmp_path) == [True, True]
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_an_interrupted_save_removes_its_folder_only_if_it_made_it(tmp_path, monkeypatch, is_there):
+    path = tmp_path if is_there else tmp_path / "new"
+    monkeypatch.setattr(data_file.FileWriter, "write", lambda *call: interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        pk.save(path, state_at(1))
+    assert path.exists() == is_there

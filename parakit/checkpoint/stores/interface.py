@@ -154,8 +154,9 @@ class Storage(ABC):
         """Makes a small request for each name, as many at a time as suits this storage."""
         return map_in_threads(request, names, self.concurrency)
 
-    def make_folder(self, *, fsync: bool) -> None:  # noqa: B027
-        """Creates the folder and its parents, where folders exist."""
+    def make_folder(self, *, fsync: bool) -> bool:
+        """Creates the folder and its parents, where folders exist. True if it is known to be new."""
+        return False
 
     def remove_folder(self) -> None:  # noqa: B027
         """Deletes the folder if it is empty, where folders exist."""

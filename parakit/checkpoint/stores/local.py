@@ -22,6 +22,7 @@ T = TypeVar("T")
 _MOST_BUFFERS = 1024  # IOV_MAX
 _WRITEBACK_BYTES = 8 << 20
 _WORTH_RESERVING = _COPY_BYTES = 1 << 20
+_MOST_LOCK_ATTEMPTS = 100
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP)
 _GONE = (errno.ENOENT, errno.ESTALE)
 
@@ -117,7 +118,7 @@ class LocalStorage(Storage):
         with suppress(FileNotFoundError):
             os.unlink(self.path_of(name))
 
-    def make_folder(self, *, fsync: bool) -> None:
+    def make_folder(self, *, fsync: bool) -> bool:
         _refresh(self.location)
         parents, path = [], self.location
         while not os.path.exists(path):
@@ -126,6 +127,7 @@ class LocalStorage(Storage):
         os.makedirs(self.location, exist_ok=True)
         for parent in parents if fsync else ():
             _sync_folder(parent)
+        return bool(parents)
 
     def remove_folder(self) -> None:
         with suppress(OSError):
@@ -137,10 +139,12 @@ class LocalStorage(Storage):
         path, descriptor = self.path_of(name), None
         try:
             with suppress(OSError):  # Many network file systems have no locks.
-                while descriptor is None:
+                for _ in range(_MOST_LOCK_ATTEMPTS):
                     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-                    if not _lock(descriptor, path):
-                        descriptor = os.close(descriptor)  # type: ignore[func-returns-value]
+                    if _lock(descriptor, path):
+                        break
+                    stale, descriptor = descriptor, None
+                    os.close(stale)
             yield
         finally:
             is_deleted = False

@@ -152,9 +152,10 @@ class RemoteStorage(Storage):
         with suppress(FileNotFoundError):
             retrying(self._fs.rm_file, self._key(name))
 
-    def make_folder(self, *, fsync: bool) -> None:
+    def make_folder(self, *, fsync: bool) -> bool:
         if not self.is_object_store:
             retrying(self._fs.makedirs, self._root, exist_ok=True)
+        return False
 
     def remove_folder(self) -> None:
         if not self.is_object_store:
@@ -275,7 +276,7 @@ class RemoteWriter(Writer):
 
     def __init__(self, fs: Any, key: str, size: int) -> None:
         self._fs, self._key = fs, key
-        self._part_bytes = max(PART_BYTES, size // MOST_PARTS)
+        self._part_bytes = max(3 * PART_BYTES, size // MOST_PARTS)  # In series, so fewer are faster.
         self.can_rewrite_start = size <= PART_BYTES
         self._held = bytearray()
         self._file: Any = None

@@ -24,7 +24,7 @@ _LITTER = re.compile(r"\.DS_Store|\.ipynb_checkpoints|lost\+found|\.nfs\w+|\.git
 
 
 class Begun(NamedTuple):
-    """A save that may write its files. `is_new` says that its folder held nothing before."""
+    """A save that may write its files. `is_new` says that it has made its folder."""
 
     save_id: str
     is_new: bool
@@ -97,17 +97,16 @@ def begin(storage: Storage, *, overwrite: bool, fsync: bool) -> Begun:
     """Makes the folder ready for the files of a new save. One rank calls it."""
     save_id = secrets.token_hex(8)  # Not from `random`: a seeded script would repeat it.
     with writing(storage):
-        is_new = not _check_writable(storage, overwrite)
-        begun = Begun(save_id, is_new, False)
+        _check_writable(storage, overwrite)
+        begun = Begun(save_id, storage.make_folder(fsync=fsync), False)
         try:
-            storage.make_folder(fsync=fsync)
             return begun._replace(seeks_back=storage.can_seek_back(f"{MANIFEST}.{save_id}.tmp"))
         except BaseException:
             discard(storage, begun)
             raise
 
 
-def _check_writable(storage: Storage, overwrite: bool) -> list[str]:
+def _check_writable(storage: Storage, overwrite: bool) -> None:
     """Raises unless the folder is new, holds only an unfinished save, or is a checkpoint to overwrite."""
     try:
         names = [name for name in storage.entries() if not _LITTER.fullmatch(name)]
@@ -128,7 +127,6 @@ def _check_writable(storage: Storage, overwrite: bool) -> list[str]:
             f"{storage.location} is not a parakit checkpoint, and holds other files: {listed}. Such a folder "
             "is left alone, even with overwrite=True. Save to a new folder, or to one inside it."
         )
-    return names
 
 
 def _looks_like_a_manifest(storage: Storage) -> bool:

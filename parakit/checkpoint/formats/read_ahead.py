@@ -64,7 +64,7 @@ class ReadAhead:
             if excess > 0:
                 excess -= self._held.pop(index).nbytes
                 del self._unread[index]
-        batch, room = [], UNDER_WAY_BYTES
+        batch, room = list[int](), UNDER_WAY_BYTES
         for index in range(first, len(self._parts)):
             name, box = self._parts[index]
             if not self._is_fetched[index]:

@@ -10,6 +10,8 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
 
+from parakit.tensors.threads import LockstepThread
+
 _SAVES: set[Future[None]] = set()
 
 # A forked process, such as a data loader's worker, has none of the threads that would end them.
@@ -36,7 +38,7 @@ def start_save(work: Callable[[], None], beat: Callable[[threading.Thread], None
         else:
             future.set_result(None)
 
-    worker = threading.Thread(target=run, name="parakit-save", daemon=False)
+    worker = LockstepThread(target=run, name="parakit-save", daemon=False)
     worker.start()
     _wait_at_exit()
     _SAVES.add(future)

@@ -74,6 +74,11 @@ class NativeCheckpoint(Backend):
     def follows(self) -> Mapping[str, str]:  # type: ignore[override]
         return dict(followers(self.tree))
 
+    @property
+    def world_size(self) -> int:
+        """The ranks that saved it, with tensors or without."""
+        return self._manifest.world_size
+
     def chunks(self, name: str) -> Chunks:
         # Just the entries that are equal in their division too share a spec, and hashing its value is slow.
         spec = self.tensors[name]

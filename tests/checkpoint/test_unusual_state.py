@@ -1,6 +1,7 @@
 """Training state that is more than plain tensors beside their weights. The oracle is the unbroken run."""
 
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -145,6 +146,27 @@ def test_a_warm_up_that_stock_dcp_saved_resumes(tmp_path, is_nested):
     model, optim = get_state_dict(run["model"], run["optim"])
     dcp_save({"model": model, "optim": optim, "schedule": run["schedule"]}, tmp_path)
     assert_same(advance(pk.load(tmp_path, make(1)), 4), advance(run, 4))
+
+
+def test_a_data_loader_warns_on_another_number_of_ranks_unless_it_has_our_sampler(tmp_path, run_ranks):
+    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def make(ranks):
+        sampler = pk.Sampler(range(32), pk.ShardingPlan(pk.Mesh(dp=ranks), replicate="dp"), batch_size=4)
+        bare = loaders.StatefulDataLoader(range(32), batch_size=4)
+        return {"bare": bare, "ours": loaders.StatefulDataLoader(range(32), batch_sampler=sampler)}
+
+    def save_and_load():
+        torch.manual_seed(0)
+        pk.save(tmp_path, make(2), fsync=False)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            pk.load(tmp_path, make(2))
+        return [str(warning.message) for warning in caught if "pk.Sampler" in str(warning.message)]
+
+    assert run_ranks(2, save_and_load) == [[], []]
+    with pytest.warns(UserWarning, match=r"saved on 2 ranks\. On 1, .*pk\.Sampler") as caught:
+        pk.load(tmp_path, make(1))
+    assert [str(w.message).split()[0] for w in caught if "pk.Sampler" in str(w.message)] == ["'bare'"]
 
 
 def test_a_long_list_of_problems_is_cut_short_but_kept_on_the_error(tmp_path):

@@ -51,7 +51,7 @@ class Requests:
         world_size: int,
         all_ranks: bool = False,
     ) -> None:
-        self._rank, self._world_size = rank, world_size  # Within the group that loads.
+        self._rank, self.world_size = rank, world_size  # Within the group that loads.
         self.checkpoint, self.cast, self._all_ranks = checkpoint, cast, all_ranks
         self.by_name: dict[str, Request] = {}
         self.problems: list[Problem] = []
@@ -121,7 +121,7 @@ class Requests:
 
     def own_part(self, node: SavedPerRank, path: str, policy: str) -> list[Any]:
         """The node that this rank takes from a PerRank: none if it keeps its own, or has a problem."""
-        rank, world_size = self._rank, self._world_size
+        rank, world_size = self._rank, self.world_size
         parts = [node[saver] for saver in sorted(node)]
         if node.world_size == world_size:
             if rank not in node:
@@ -172,7 +172,7 @@ class Requests:
         if isinstance(node, SavedPerRank):
             if self._all_ranks:
                 by_rank = {rank: self.build(part, None, path) for rank, part in node.items()}
-                return gathered(by_rank, self._rank if node.world_size == self._world_size else None)
+                return gathered(by_rank, self._rank if node.world_size == self.world_size else None)
             parts = self.own_part(node, path, "error")
             return PerRank(self.build(parts[0], None, path)) if parts else like
         saved = self.checkpoint.tensors[node.name]

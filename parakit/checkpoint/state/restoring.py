@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
 
 from parakit.checkpoint.formats.native.manifest import FORMAT
 from parakit.checkpoint.state import subclasses
@@ -45,6 +47,7 @@ from parakit.checkpoint.tree.nodes import (
     rebuild,
 )
 from parakit.errors import CheckpointError
+from parakit.geometry.text import format_count
 from parakit.planning.matching import Problem, similar_name
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.compat.load_hooks import with_versions
@@ -169,6 +172,8 @@ class Restoration:
                 self.claimed.append(path)
                 self.requests.problems.append(Problem("type", path, detail))
                 return
+        if not loose:  # A PerRank has its own rule for another number of ranks.
+            _warn_of_resized_loader(live, path, self.requests)
         self._scheduled.add(id(getattr(live, "optimizer", None)))
         # Which of a scheduler's tensor rates are one object changes from step to step: they are no ties.
         state = self._restore(own, saved, path, in_place=False, loose=loose or is_scheduler)
@@ -304,6 +309,19 @@ class Restoration:
 
 def unexpected(path: str) -> Problem:
     return Problem("unexpected", path, "is in the checkpoint but not in the target")
+
+
+def _warn_of_resized_loader(live: Any, path: str, requests: Requests) -> None:
+    """A data loader counts its own rank's batches, unless its sampler counts those of all."""
+    if isinstance(live, DataLoader) and not type(live.batch_sampler).__module__.startswith("parakit."):
+        before, now = requests.checkpoint.world_size, requests.world_size
+        if before != now:
+            warnings.warn(
+                f"{path!r} is a {type(live).__name__} that was saved on {format_count(before, 'rank')}. On "
+                f"{now}, its position skips or repeats samples. Give it a pk.Sampler as its batch_sampler, "
+                "which resumes on any number of ranks, or leave it out of this load.",
+                stacklevel=2,
+            )
 
 
 def _settings(state: Mapping[Any, Any]) -> set[str]:

@@ -60,7 +60,9 @@ def open_checkpoint(path: PathLike | Checkpoint, *, split_dims: SplitDims | None
     >>> checkpoint.read("model.weight").tolist(), checkpoint.values
     ([[1.0, 0.0], [0.0, 1.0]], {'step': 7})
     """
-    return Checkpoint(open_backend(path) if split_dims is None else _open_split(path, split_dims))
+    if split_dims is None:
+        return Checkpoint(open_backend(path), getattr(path, "_opened_with", None))
+    return Checkpoint(_open_split(path, split_dims), {"split_dims": dict(split_dims)})
 
 
 def _open_split(path: PathLike | Checkpoint, split_dims: SplitDims) -> Backend:

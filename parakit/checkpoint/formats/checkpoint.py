@@ -34,8 +34,8 @@ class Checkpoint(Source):
     <16 B in 1 file match their checksums>
     """
 
-    def __init__(self, backend: Backend, /) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, opened_with: Mapping[str, object] | None = None, /) -> None:
+        self._backend, self._opened_with = backend, opened_with or {}
         self.tensors, self.ties, self.checksummed = backend.tensors, backend.ties, backend.checksummed
 
     @property

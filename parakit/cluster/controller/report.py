@@ -79,7 +79,8 @@ def _state(hub: Hub, job: Job, repair: Repair) -> str:
     if hub.refusal:
         told = any(hub.refusal in failure.summary for failure in job.root_causes.values())
         left = "pk.save still works" if hub.may_save else "cluster.pull() still reads the living ranks"
-        return "" if told else f"{hub.refusal} Until then, {left}."
+        refusal = hub.refusal.removeprefix(f"{job.diagnosis} ")
+        return "" if told else f"{refusal} Until then, {left}."
     if repair.clear_gradients and not job.broke_a_pass:
         return (
             "Some ranks had gone on to change their gradients, so all gradients were cleared on every rank, "

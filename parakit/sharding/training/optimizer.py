@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
 from typing import Any
 
 import torch
@@ -193,7 +192,6 @@ def fails_on_dtensors(optimizer_class: type[optim.Optimizer]) -> bool:
     return optimizer_class in (optim.LBFGS, optim.Rprop) or _is_elementwise(optimizer_class) is False
 
 
-@cache
 def _is_elementwise(optimizer_class: type[optim.Optimizer]) -> bool | None:
     """None for a class that is not torch's and has a step of its own."""
     for names, answer in ((_ELEMENTWISE, True), (_PER_PARAMETER, False)):

@@ -149,7 +149,8 @@ def _run_in_turn(
     trains, is_split = torch.is_grad_enabled(), len(parts) > 1
     device = next((param.device for param in model.parameters()), None)
     sums: list[Tensor] = []
-    with _gradients_apart(model) if trains and is_split else nullcontext([]) as params:
+    with ExitStack() as stack:
+        params = stack.enter_context(_gradients_apart(model)) if trains and is_split else []
         for part in parts:
             with _deferred(model) if trains and reduce_once and part is not parts[-1] else nullcontext():
                 batch = apply_to_tensors(lambda x: x.to(device, non_blocking=x.is_cpu), part.batch)

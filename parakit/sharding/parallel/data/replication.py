@@ -18,7 +18,7 @@ from parakit.sharding.parallel import marks
 from parakit.sharding.parallel.data.reducer import Reducer
 from parakit.sharding.parallel.data.replica import Place, Replica, replica_of
 from parakit.sharding.parallel.data.unsynchronised import watch
-from parakit.sharding.plan.styles import Style, Tablewise
+from parakit.sharding.plan.styles import Style
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import check_fits, current_world_size, gather_values, group_of
 
@@ -205,7 +205,7 @@ def _choose_reduction(module: nn.Module, asked: str | None, ranks: tuple[int, ..
 def _axes_of(style: Style | Layout, mesh: Mesh) -> tuple[str, ...]:
     if isinstance(style, Layout):
         return tuple(axis for axes in style.dims for axis in axes)
-    return mesh.axis_names if isinstance(style, Tablewise) else (style.axis,)
+    return style.axes(mesh)
 
 
 def _describe(module: nn.Module, places: list[Place]) -> list[tuple[str, str]]:

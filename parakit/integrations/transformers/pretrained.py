@@ -22,6 +22,7 @@ from parakit.geometry.mesh import Mesh
 from parakit.integrations.transformers.loading import load
 from parakit.integrations.transformers.planning import auto_plan
 from parakit.sharding.apply.shard import shard
+from parakit.sharding.apply.start_values import overwritten
 from parakit.sharding.plan.sharding_plan import ShardingPlan
 from parakit.tensors.collector import collector_paused
 
@@ -70,7 +71,7 @@ def from_pretrained(
 
     prepare = partial(Prepared, os.fspath(name_or_folder), dtype, model_class, adapter, variant, options)
     prepared, _ = GroupPeers(group).compare(prepare, lambda _: None)
-    model = shard(prepared.model, _plan_for(prepared.model, mesh_or_plan))
+    model = shard(prepared.model, _plan_for(prepared.model, mesh_or_plan), init=overwritten)
     pretrained = Selection(model, lambda name, _: name in prepared.weights.tensors)
     load(Checkpoint(prepared.weights), pretrained, group=group, cast=True, progress=progress)
     if prepared.adapter_file is not None:

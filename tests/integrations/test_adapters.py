@@ -153,3 +153,9 @@ def test_trainable_notices_that_more_trains_than_was_saved(tmp_path):
 def test_trainable_refuses_a_model_of_which_nothing_trains():
     with pytest.raises(pk.CheckpointError, match="No parameter"):
         pk.trainable(partly_frozen(0).requires_grad_(False))
+
+
+def test_base_weights_reach_a_trainable_copy_of_a_tied_head(tmp_path):
+    make("tied").save_pretrained(tmp_path)
+    model = pk.load(tmp_path, adapted("tied", modules_to_save=["lm_head"]))
+    assert torch.equal(model.lm_head.modules_to_save.default.weight, make("tied").lm_head.weight)

@@ -184,12 +184,12 @@ def adapted(root, **options):
     return model.eval()
 
 
-@case()
-def a_new_adapter_starts_as_in_one_process(root, own):
+@case(("llama",), ("tied",))
+def a_new_adapter_starts_as_in_one_process(root, own, kind):
     config = lora(modules_to_save=["lm_head"])
-    model = pk.from_pretrained(root / "llama", DP, adapter=config)
+    model = pk.from_pretrained(root / kind, DP, adapter=config)
     ours = tensors_of(model)
-    theirs = peft.get_peft_model(make("llama"), config)
+    theirs = peft.get_peft_model(make(kind), config)
     assert_same(
         *({n: v for n, v in each.items() if "lora_A" not in n} for each in (ours, tensors_of(theirs)))
     )
@@ -203,7 +203,7 @@ def an_adapter_that_starts_from_the_weights_is_refused(root, own, option, value)
         pk.from_pretrained(root / "llama", DP, adapter=lora(**{option: value}))
 
 
-@case(({}, DP), ({"modules_to_save": ["lm_head"]}, DP), ({"use_dora": True}, DP))
+@case(({}, DP), ({"modules_to_save": ["lm_head"]}, DP), ({"use_dora": True}, DP), ({}, TP))
 def a_saved_adapter_loads_exports_and_merges(root, own, options, mesh):
     theirs = adapted(root, **options)
     on_rank_0(lambda: theirs.save_pretrained(own / "theirs"))
@@ -232,7 +232,7 @@ def base_weights_load_into_a_meta_peft_model(root, own):
     assert_same(tensors_of(model), base | before)
 
 
-@case((DP, DP), (DP, pk.Mesh(rep=2)))
+@case((DP, pk.Mesh(rep=2)), (TP, DP))
 def what_trains_resumes_on_another_mesh(root, own, first, second):
     def start(mesh, seed):
         torch.manual_seed(seed)
@@ -274,7 +274,7 @@ def failures(request, run_ranks, tmp_path_factory):
     root = tmp_path_factory.mktemp("pretrained")
     for kind in KINDS:
         make(kind).save_pretrained(root / kind)
-    chosen = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+    chosen = [item.callspec.params["name"] for item in request.session.items if item.path == request.path]
     return run_ranks(2, run_cases, root, chosen, timeout=280)
 
 

@@ -60,12 +60,12 @@ def match(model: PreTrainedModel, stored: Mapping[str, TensorSpec], *, cast: boo
                 f"Cannot make {conversion.first_target!r} from the {len(sources)} stored tensors such as "
                 f"{next(iter(sources))!r}: {error}. One is missing, or they belong to another config."
             ) from None
-    filled = {id(wanted[name]) for name in recipes if name in wanted}
+    filled = {id(wanted[name]): recipe for name, recipe in recipes.items() if name in wanted}
     absent = [name for name, value in wanted.items() if id(value) not in filled]
     missing, unexpected = compat.worth_reporting(model, absent, routing.unplaced.values())
     needed = {id(wanted[name]) for name in missing}
     return Match(
-        {name: recipes[name] for name in wanted if name in recipes},
+        {name: recipes.get(name, filled[id(value)]) for name, value in wanted.items() if id(value) in filled},
         [name for name in absent if name in missing],
         [name for name in absent if id(wanted[name]) not in needed],
         [name for name, target in routing.unplaced.items() if target in unexpected]

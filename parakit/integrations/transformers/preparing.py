@@ -67,15 +67,30 @@ class Prepared:
                 adapter, {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
             )
             prefix, live = next(models_in(self.model)).prefix, Skeleton(model).live_names
-            held = self.model.state_dict()
+            held = self.model.state_dict(keep_vars=True)
             recipes = {
                 copy: recipe
                 for name, recipe in recipes.items()
                 for copy in peft.with_copies(prefix + live[name], self.model)
                 if copy in held
             }
+            self._check_all_get_values(held, recipes)
         self.model.eval()
         self.weights = ConvertedCheckpoint(stored, recipes)
+
+    def _check_all_get_values(self, held: Mapping[str, Any], recipes: Mapping[str, Any]) -> None:
+        read = set(recipes)
+        if self.adapter_file is not None:
+            read.update(
+                peft.adapter_names(self.model, peft.active_adapter(self.model), embeddings=False).values()
+            )
+        filled = {id(held[name]) for name in read}
+        for name, value in held.items():
+            if value.is_meta and id(value) not in filled:
+                raise CheckpointError(
+                    f"Neither the model's weights nor peft give {name!r} a value. Make the peft model in one "
+                    "process, and pass it to pk.shard."
+                )
 
     def _adapt(self, adapter: Any, hub: Mapping[str, Any]) -> None:
         is_saved = isinstance(adapter, str | os.PathLike)

@@ -94,6 +94,14 @@ def a_chosen_class_gets_a_new_head(root, own):
 
 
 @case()
+def a_name_on_the_hub(root, own):
+    model = pk.from_pretrained("google-t5/t5-small", DP)
+    theirs = tf.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+    assert_same(model, theirs)
+    assert model.generation_config == theirs.generation_config
+
+
+@case()
 def a_head_of_another_size(root, own):
     with pytest.raises(pk.CheckpointError, match="ignore_mismatched_sizes=True"):
         pk.from_pretrained(root / "vit", DP, num_labels=5)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ class Conversion:
         for name, pattern in self.sources.items():
             converter.add_tensor(self.first_target, name, pattern, tensors[name])
         results = converter.convert(self.first_target, model=model, config=model.config)
+        results = results[0] if isinstance(results, tuple) else results  # 5.0 adds its errors.
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
@@ -82,8 +84,11 @@ def worth_reporting(
     model: PreTrainedModel, missing: Collection[str], unexpected: Collection[str]
 ) -> tuple[set[str], set[str]]:
     """The missing and the unexpected names, without those that the model says to ignore."""
+    adjust: Any = model._adjust_missing_and_unexpected_keys
+    if "missing_keys" in inspect.signature(adjust).parameters:  # As in 5.0.
+        return adjust(set(missing), set(unexpected))
     report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
-    model._adjust_missing_and_unexpected_keys(report)
+    adjust(report)
     return report.missing_keys, report.unexpected_keys
 
 
@@ -93,7 +98,10 @@ def never_saved(model: PreTrainedModel) -> set[str]:
 
 def kept_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
     """The tensors that `from_pretrained` makes float32 when it is asked for this dtype."""
-    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    globs: Any = (
+        model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else model.dtype_plan
+    )  # 5.0
+    patterns = [glob.replace("*", ".*") for glob in globs or ()]
     return [
         name
         for name, value in (model.state_dict().items() if patterns else ())

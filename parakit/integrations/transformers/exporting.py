@@ -45,10 +45,6 @@ def the_model_in(module: Any) -> Found:
     return found[0]
 
 
-def has_adapter(found: Found) -> bool:
-    return peft.is_peft_model(found.owner) or peft.is_adapted(found.model)
-
-
 def model_folder(model: PreTrainedModel, held: Held, companions: dict[str, bytes]) -> HubFolder:
     """`model` is unsharded, and may be on the meta device."""
     left_out = compat.never_saved(model)
@@ -130,6 +126,6 @@ def files_of(config: Any) -> Files:
         return Files(peft.config_file(config))
     found = the_model_in(config)
     model = Skeleton(found.model).model
-    if has_adapter(found):
+    if found.has_adapter:
         return Files(peft.config_file(found.owner.peft_config[peft.active_adapter(found.owner)], model))
     return config_files(model)

@@ -102,9 +102,7 @@ class Presentation:
         own = {name for name in entries if name.startswith(found.owner_prefix)}
         scopes = [key + found.owner_prefix]
         if is_anywhere and key and not found.owner_prefix:
-            scopes = [
-                scope for scope in (key, "") if any(name.startswith(scope) for name in stored)
-            ] or scopes
+            scopes = [key, ""] if any(name.startswith(key) for name in stored) else [""]
         if _is_adapter(self._stored):
             self._add_adapter(key, scopes[0], module, found, own)
             return
@@ -112,11 +110,7 @@ class Presentation:
             name: [n for n in peft.with_copies(found.prefix + live_name, found.owner) if n in entries]
             for name, live_name in skeleton.live_names.items()
         }
-        adapters = (
-            own - {name for names in live.values() for name in names}
-            if peft.is_adapted(found.model)
-            else set()
-        )
+        adapters = own.difference(*live.values()) if found.has_adapter else set()
         wrapped = {found.prefix + new for old, new in skeleton.live_names.items() if old != new}
         if any(key + name in stored for name in adapters | wrapped):
             return  # It was saved, or has been renamed, with peft's own names.

@@ -30,7 +30,6 @@ from parakit.integrations.transformers.exporting import (
     config_files,
     does_not_fit,
     files_of,
-    has_adapter,
     misfits,
     model_folder,
     the_model_in,
@@ -69,7 +68,7 @@ class LiveModel:
 
     def folder(self, *, merge: bool, strict: bool) -> HubFolder:
         owner = self._found.owner
-        if has_adapter(self._found) and not merge:
+        if self._found.has_adapter and not merge:
             held = Held(self.specs, self._identities, self.gathering.read)
             names = peft.adapter_names(owner, peft.active_adapter(owner))
             return adapter_folder(names, held, files_of(self._module))

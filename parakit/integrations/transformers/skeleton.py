@@ -37,6 +37,10 @@ class Found(NamedTuple):
     owner: Any
     owner_prefix: str
 
+    @property
+    def has_adapter(self) -> bool:
+        return peft.is_peft_model(self.owner) or peft.is_adapted(self.model)
+
 
 def models_in(module: nn.Module) -> Iterator[Found]:
     """The outermost transformers models, with the prefixes that their names have in a checkpoint."""

@@ -12,7 +12,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +78,7 @@ def active_adapter(model: Any) -> str:
     return active[0]
 
 
-def adapter_names(model: Any, adapter: str, *, embeddings: bool | str = "auto") -> dict[str, str]:
+def adapter_names(model: Any, adapter: str, *, embeddings: bool | Literal["auto"] = "auto") -> dict[str, str]:
     """The model's name for each name in its adapter's file. `embeddings` is `save_embedding_layers`."""
     from peft import get_peft_model_state_dict
 
@@ -153,7 +153,7 @@ def lora_names(saved: Mapping[str, TensorSpec], config: Mapping[str, Any]) -> di
         leaf = "" if found["part"] == "lora_magnitude_vector" else found["leaf"] or ""
         names[f"{found['layer']}.{found['part']}{leaf}"] = name
     layers = {found["layer"] for found in parts.values()}
-    targets = config.get("target_modules")
+    targets: Any = config.get("target_modules")
     for layer in layers if isinstance(targets, list) and not config.get("target_parameters") else ():
         if not any(f".{layer}".endswith(f".{target}") for target in targets):
             raise CheckpointError(

@@ -45,7 +45,7 @@ class Routing:
     rules_used: list[Any]
 
 
-def route(model: PreTrainedModel, stored: Iterable[str], wanted: Mapping[str, Tensor]) -> Routing:
+def route(model: PreTrainedModel, stored: Iterable[str], wanted: dict[str, Tensor]) -> Routing:
     """Applies the model's conversion mapping to stored names."""
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
@@ -70,7 +70,7 @@ def route(model: PreTrainedModel, stored: Iterable[str], wanted: Mapping[str, Te
     return Routing(renamed, list(conversions.values()), unplaced, used)
 
 
-def remember_rules(model: PreTrainedModel, rules: list[Any]) -> None:
+def remember_rules(model: Any, rules: list[Any]) -> None:
     """A save undoes the rules that the load has used."""
     model._weight_conversions = rules
 

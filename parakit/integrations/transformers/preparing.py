@@ -32,7 +32,7 @@ class Prepared:
         model_class: Any,
         adapter: Any,
         variant: str | None,
-        options: Mapping[str, Any],
+        options: dict[str, Any],
     ) -> None:
         if refused := [key for key in _OWN_PLACEMENT if key in options]:
             raise CheckpointError(f"from_pretrained takes no {refused[0]}: the plan says where tensors go.")
@@ -43,6 +43,8 @@ class Prepared:
         trusted = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
         config = options.pop("config", name)
         if isinstance(config, str | os.PathLike):
+            reader: Any
+            trusting: dict[str, bool]
             if isinstance(model_class, type) and issubclass(model_class, PreTrainedModel):
                 reader, trusting = model_class.config_class, {}
             else:
@@ -60,7 +62,7 @@ class Prepared:
         if model.can_generate():
             model.generation_config = _generation_config(name, hub) or model.generation_config
         self.model: Any = model
-        self.adapter_file = None
+        self.adapter_file: str | None = None
         recipes = found.recipes
         if adapter is not None:
             self._adapt(
@@ -106,7 +108,8 @@ class Prepared:
 
 def _generation_config(name: str, hub: Mapping[str, Any]) -> GenerationConfig | None:
     """Older folders keep these settings in the model's config."""
-    for options in ({}, {"config_file_name": "config.json", "_from_model_config": True}):
+    in_model_config: dict[str, Any] = {"config_file_name": "config.json", "_from_model_config": True}
+    for options in ({}, in_model_config):
         try:
             return GenerationConfig.from_pretrained(name, **hub, **options)
         except OSError:

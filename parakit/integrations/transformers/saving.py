@@ -94,7 +94,8 @@ class LiveModel:
         for path, layer in self._found.model.named_modules(remove_duplicate=False):
             if peft.is_tuned_layer(layer):
                 layers[unwrapped_names(self._found.model, [path])[0]] = partial(self._merged, layer)
-        recipes, identities = {}, {}
+        recipes: dict[str, Recipe] = {}
+        identities: dict[str, Hashable] = {}
         for name in skeleton.model.state_dict():
             inner = skeleton.live_names.get(name, name)
             live, (layer, is_tuned, key) = self._found.prefix + inner, inner.partition(".base_layer.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -34,7 +35,9 @@ def bare_copy(
     def copy(old: nn.Module, new_path: str, old_path: str) -> nn.Module:
         if child := next((name for name in _WRAPPED if name in old._modules), None) or inner(old):
             return copy(old.get_submodule(child), new_path, f"{old_path}{child}.")
-        new = object.__new__(next(kind for kind in type(old).__mro__ if not issubclass(kind, FSDPModule)))
+        new: Any = object.__new__(
+            next(kind for kind in type(old).__mro__ if not issubclass(kind, FSDPModule))
+        )
         state = vars(new)
         state.update(vars(old))
         state.update({key: hooks.copy() for key, hooks in no_hooks.items()})

@@ -115,7 +115,7 @@ class Assembler:
                 self._computation, self._results = recipe.computation, recipe.computation(self._read)
             whole = self._results[recipe.key]
         for slab in slabs(box, itemsize):
-            yield slab, whole[(*slab.slices, ...)]
+            yield slab, np.asarray(whole[slab.slices])
 
     def read(self, recipe: Recipe, box: Box) -> np.ndarray:
         """The raw elements of a box, in one piece."""

@@ -9,7 +9,7 @@ from tests.zoo import models
 from tests.zoo.running import run_type, verdict
 
 pytestmark = pytest.mark.slow
-SAMPLE = [*random.Random(0).sample(models.CAUSAL, 3), "encoder-decoder/t5", "multimodal/llava"]
+SAMPLE = [*random.Random(8).sample(models.CAUSAL, 3), "encoder-decoder/t5", "multimodal/llava"]
 
 
 @pytest.fixture(scope="module")

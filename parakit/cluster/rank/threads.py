@@ -53,7 +53,7 @@ class Origins:
     def current(self) -> int:
         """The cell of this thread, or 0 for a background save, which starts on all ranks or on none."""
         thread = threading.current_thread()
-        if isinstance(thread, LockstepThread) or thread.name == "parakit-save":
+        if isinstance(thread, LockstepThread):
             return 0
         return getattr(_task, "cell", self._earlier.get(thread, self._cell))
 

@@ -25,7 +25,7 @@ dependencies:
   # For the notebooks
   - jupyterlab >=4
   - peft
-  - transformers >=5
+  - transformers >=5.17
   - pip
   - pip:
       - -e .

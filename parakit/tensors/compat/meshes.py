@@ -76,7 +76,7 @@ def _default_timeout(device: torch.device) -> timedelta | None:
 
 def has_used_gpu(index: int) -> bool:
     """Whether this process has chosen a GPU or put anything on it."""
-    return torch._C._cuda_hasPrimaryContext(index)
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
 
 
 def assemble_mesh(mesh: Mesh, groups: Sequence[dist.ProcessGroup], device_type: str) -> DeviceMesh:

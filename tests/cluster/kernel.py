@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass, field
 
 import psutil
-from jupyter_client import KernelManager
 
 PATIENCE = 120
 
@@ -57,6 +56,8 @@ class Kernel:
     def __init__(self, folder):
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
+        from jupyter_client import KernelManager  # A GPU machine may lack it.
+
         self.manager = KernelManager(transport="ipc", ip=str(folder / "k"))
         self.manager.kernel_spec.argv[0] = sys.executable
         self.manager.start_kernel(cwd=folder, env={**os.environ, "TMPDIR": str(self.temporary)})

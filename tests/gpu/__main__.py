@@ -34,15 +34,18 @@ def run(arguments, seconds):
             code = subprocess.run(command, cwd=ROOT, stdout=output, stderr=output, timeout=seconds).returncode
             ending = ""
         except subprocess.TimeoutExpired:
-            code, ending = 1, f"\nStopped after {seconds} s."
+            code, ending = 1, f"\nStopped after {seconds:.0f} s."
         output.seek(0)
         return code == 0, (output.read() + ending).strip()
 
 
-def run_tests(selection):
+def run_tests(selection, deadline):
     options = ["-q", "--tb=short", "--timeout=150", "--disable-warnings", "-p", "no:cacheprovider"]
     with tempfile.TemporaryDirectory() as folder:
-        return run(["-m", "pytest", *options, f"--basetemp={folder}", *selection], TEST_SECONDS)
+        return run(
+            ["-m", "pytest", *options, f"--basetemp={folder}", *selection],
+            max(1, deadline - time.monotonic()),
+        )
 
 
 def parts(gpus):
@@ -70,7 +73,8 @@ def main():
     started, gpus = time.monotonic(), torch.cuda.device_count()
     selections = parts(gpus)
     with ThreadPoolExecutor(max(1, os.cpu_count() // CORES_A_PART)) as pool:
-        results = dict(zip(selections, pool.map(run_tests, selections.values()), strict=True))
+        outcomes = pool.map(lambda each: run_tests(each, started + TEST_SECONDS), selections.values())
+        results = dict(zip(selections, outcomes, strict=True))
     is_timed, timings = run(["-m", "benchmarks.gpu"], TIMING_SECONDS)
     lines = ["# GPU report", "", *machine(gpus), "", "| Tests | Result |", "|---|---|"]
     lines += [f"| {title} | {output.splitlines()[-1]} |" for title, (_, output) in results.items()]

@@ -1,9 +1,9 @@
 """Every way in which ranks can use GPUs. A rehearsal takes NCCL's paths on the CPU, so it runs anywhere."""
 
+import os
 from typing import NamedTuple
 
 import pytest
-import torch
 
 import parakit as pk
 from tests.cluster.conftest import WAITS_FOR_LATE_RANKS
@@ -39,7 +39,9 @@ def start(mode):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PARAKIT_REHEARSE_NCCL", str(int(mode.way != "shared")))
             if mode.way == "shared":
-                patch.setenv("CUDA_VISIBLE_DEVICES", str(torch.cuda.current_device()))
+                patch.setenv(
+                    "CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+                )
             return function(*args, **kwargs)
 
     return call

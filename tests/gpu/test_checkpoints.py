@@ -55,10 +55,11 @@ def test_odd_tensors_come_back(tmp_path, save):
         "scalar": torch.tensor(3.5, dtype=torch.float64),
         "strided": torch.randn(3001, 2999).T,
         "half": torch.randn(7).bfloat16(),
-        "complex": torch.randn(5, dtype=torch.complex128).conj(),
+        "complex": torch.randn(5, dtype=torch.complex128),
         "empty": torch.ones(0, 3),
     }
-    SAVES[save](tmp_path, {name: each.cuda() for name, each in state.items()})
+    SAVES[save](tmp_path, {name: each.cuda().conj() for name, each in state.items()})
+    state["complex"] = state["complex"].conj()
     loaded = pk.load(tmp_path, {name: torch.zeros_like(each, device="cuda") for name, each in state.items()})
     torch.testing.assert_close(loaded, state, rtol=0, atol=0, check_device=False)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,11 @@ def region(buffer: torch.Tensor, start: int, dtype: torch.dtype, shape: Iterable
     """Part of a buffer of bytes as a tensor."""
     sizes = tuple(shape)
     return buffer[start : start + math.prod(sizes) * dtype.itemsize].view(dtype).view(sizes)
+
+
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy to the host that does not block would change a lazy sign before the values have arrived."""
+    return tensor.resolve_conj().resolve_neg()
 
 
 class Bounce:
@@ -53,7 +58,7 @@ class Bounce:
                     ready, queued = queued, []
                 host, array = self._reserve(part.dtype, part.shape)
                 with self._on_stream():
-                    host.copy_(part, non_blocking=self._stream is not None)
+                    host.copy_(resolved(part), non_blocking=self._stream is not None)
                 queued.append(array.data)
         self.finish()
         yield from batched(ready + queued)
@@ -86,8 +91,14 @@ class Bounce:
         if self._events[self._turn] is not None:
             self._events[self._turn].synchronize()
 
-    def _on_stream(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        # A new thread is on GPU 0. Going back to its stream there would claim memory on that GPU.
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            yield
 
 
 _idle: dict[torch.device, list[Bounce]] = defaultdict(list)

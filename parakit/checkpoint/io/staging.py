@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from parakit.checkpoint.io.bounce import region
+from parakit.checkpoint.io.bounce import region, resolved
 from parakit.errors import CheckpointError
 
 _ALIGNMENT = 64
@@ -64,7 +64,7 @@ class Snapshot:
                 position = start
                 for tensor in tensors:
                     copy = region(buffer, position, tensor.dtype, tensor.shape)
-                    copy.copy_(tensor, non_blocking=tensor.is_cuda)
+                    copy.copy_(resolved(tensor) if tensor.is_cuda else tensor, non_blocking=tensor.is_cuda)
                     position += tensor.nbytes
                 self.files.append(buffer.numpy().data[start : start + size])
                 start += room

@@ -116,8 +116,9 @@ class Collectives:
     def _must_decide(self) -> bool:
         job = self._hub.job
         in_job = job is not None and (job.failed or job is self._any_source_in)
-        unpaired = any(call.partners is None for call in self._referee.pending())
-        return bool(self._hub.refusal or self._renewals or in_job or unpaired)
+        pending = self._referee.pending()
+        unvoted = any(call.partners is None or call.cell in self._failed_cells for call in pending)
+        return bool(self._hub.refusal or self._renewals or in_job or unvoted)
 
     def _recall(self) -> None:
         if not self._is_recalled:

@@ -79,6 +79,7 @@ class Route(NamedTuple):
     backend: str
     group: str
     partners: tuple[int, ...]
+    for_messages: bool
     generation: int = 0
 
 

@@ -192,6 +192,8 @@ class Rank:
 
     @atomic
     def repair(self, wanted: Repair, took_part: tuple[int, ...]) -> Unrepaired | None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # The stop may have come before a stream's wait for NCCL.
         left = None
         if wanted.reset:
             left = reset_models(clear_gradients=wanted.clear_gradients)

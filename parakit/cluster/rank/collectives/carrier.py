@@ -62,9 +62,9 @@ class Connection:
         self._on_failure(Broken(self.route, self.launched, f"{type(error).__name__}: {error}"))
         return False
 
-    def retire(self) -> None:
-        self.is_retired = True
-        if self.group and self.route.backend == "nccl":  # Its kernels would wait for ever.
+    def abort(self) -> None:
+        """Ends the kernels that wait for a lost partner. Their results are undefined."""
+        if self.group and self.route.backend == "nccl":
             start_thread("abort", self.group.abort)
 
     def _connect(self) -> Any:

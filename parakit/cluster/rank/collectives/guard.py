@@ -141,7 +141,7 @@ class GuardedGroup(c10d.PythonGroup):
         # All members have arrived when they have met, but earlier operations may still be in flight.
         if self._has_nccl:
             self._operations.await_launches()
-            torch.get_device_module(self._device).synchronize()
+            torch.get_device_module(self._device).synchronize(self._device)
         transfer = HostTransfer(_after_earlier_ones, (), [], is_quick=True)
         return self._submit(Signature("barrier"), transfer, [], _is_blocking(opts))
 

@@ -155,6 +155,7 @@ class Operations:
         self._serials, self._origins = itertools.count(), Origins()
         self._open: dict[int, Operation] = {}
         self._connections: dict[Route, Connection] = {}  # by their first route
+        self._retired: list[Connection] = []  # whose earlier calls may still be in the GPU's queue
         self._generations: Counter[Route] = Counter()
         self._events: deque[_Timing] = deque(maxlen=_MOST_EVENTS)
         self._event_count, self._began_at = 0, time.monotonic()
@@ -283,7 +284,7 @@ class Operations:
             self.finish(call_id)
             return
         call = operation.call
-        route = Route(operation.transfer.backend, call.group, partners)
+        route = Route(operation.transfer.backend, call.group, partners, call.is_point_to_point)
         if route not in self._connections:
             current = route._replace(generation=self._generations[route])
             self._connections[route] = Connection(current, self.rank, self.store, self._link.send)
@@ -311,6 +312,8 @@ class Operations:
     def _on_lost(self, lost: Lost) -> None:
         self._interrupts.stopped = True
         self._drop(lambda route: lost.rank is None or lost.rank in route.partners, lost.reason)
+        while self._retired:
+            self._retired.pop().abort()
 
     def _drop(self, is_lost: Callable[[Route], bool], reason: str) -> None:
         with self.lock:
@@ -318,7 +321,9 @@ class Operations:
                 if is_lost(connection.route):
                     del self._connections[first]
                     self._generations[first] += 1
-                    connection.retire()
+                    connection.is_retired = True
+                    if connection.route.backend == "nccl":
+                        self._retired.append(connection)
             for operation in list(self._open.values()):
                 if operation.connection and is_lost(operation.connection.route):
                     self.finish(operation.call.id, reason)

@@ -64,6 +64,7 @@ class DeviceTransfer:
         if threading.get_ident() == self._caller:
             self._launch(group)
         else:
+            self._streams.set_device(self.device)  # A new thread is on GPU 0, and would claim memory there.
             stream = _side_stream(self.device, threading.get_ident())
             stream.wait_event(self._called)
             with self._streams.stream(stream):
@@ -102,6 +103,4 @@ Transfer = HostTransfer | DeviceTransfer
 
 @functools.lru_cache(maxsize=64)
 def _side_stream(device: torch.device, thread: int) -> Any:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     return torch.get_device_module(device).Stream()

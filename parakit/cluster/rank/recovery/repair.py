@@ -25,8 +25,6 @@ def reshard_models() -> None:
 def reset_models(*, clear_gradients: bool) -> Unrepaired | None:
     """Resets every model of this process, whichever variable holds it. Nothing here communicates."""
     gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # Other streams may still use memory that is about to be freed.
     living = _living(FullyShardedDataParallel, FSDPModule, DistributedDataParallel, torch.Tensor)
     if living[FullyShardedDataParallel]:
         return Unrepaired("FullyShardedDataParallel (FSDP1) cannot be reset; fully_shard (FSDP2) can.", False)

@@ -29,8 +29,9 @@ RESULTS = {"CheckReport", "Checkpoint", "Diff", "DryRun", "LoadPlan", "SavePlan"
 
 
 def members(owner: type) -> Iterator[tuple[str, Any]]:
-    """The public methods and properties that a class itself defines."""
-    for name, member in vars(owner).items():
+    """The public methods and properties that a class defines, itself or in a base of ours."""
+    ours = [each for each in reversed(owner.__mro__) if each.__module__.startswith("parakit.")]
+    for name, member in {name: member for each in ours for name, member in vars(each).items()}.items():
         if name.startswith("_"):
             continue
         if isinstance(member, property | cached_property):

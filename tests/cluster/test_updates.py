@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import parakit as pk
-from tests.cluster.test_recovery import needs_reset
 
 BY_HAND = """
 from torch.distributed.fsdp import fully_shard
@@ -37,7 +36,6 @@ def test_an_update_by_hand_that_one_rank_broke_off_is_refused(cluster, wrap, upd
 
 @pytest.mark.parametrize(("wrap", "update"), UPDATES)
 def test_a_fault_between_updates_by_hand_is_survived(cluster, wrap, update):
-    needs_reset("shard" if wrap == "fully_shard" else "ddp")
     cluster.execute(BY_HAND.format(wrap=wrap, update=update))
     cluster.execute("if rank == 0: unused = torch.ones(1, requires_grad=True); unused.sum().backward()")
     before = cluster.pull("net.bias.detach()", whole=True)
@@ -83,7 +81,6 @@ EDITS = [
 
 @pytest.mark.parametrize(("wrap", "update"), EDITS)
 def test_an_update_by_hand_beside_an_optimizer_is_survived_or_refused(cluster, wrap, update):
-    needs_reset("shard" if wrap == FSDP else "ddp")
     state = "[each.detach() for each in (net.weight, net.bias, average.weight)]"
     cluster.execute(BESIDE_AN_OPTIMIZER.format(wrap=wrap, update=update) + "train(None); train(None)")
     undisturbed = cluster.pull(state)

@@ -211,6 +211,7 @@ def _capture(peers: Peers, path: PathLike | Storage, state: Any, options: Option
     wait_for_saves()
     storage = storage_for(path)
     found = Capture(state, allow_pickle=options.allow_pickle, rank=peers.rank, world_size=peers.world_size)
+    renumbered(found.in_shares, peers.members)  # Raises unless the group holds all of each.
     shared = Outline(found.tree, renumbered(found.shared.specs, peers.members), found.open_paths)
     own = Outline({"trees": found.own_trees}, found.own.specs, set())
     return _Captured(storage, shared, own, found.shared.tensors, found.own.tensors)

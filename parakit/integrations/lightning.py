@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
+import secrets
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +15,7 @@ from parakit.checkpoint.formats.native import folder
 from parakit.checkpoint.formats.paths import split
 from parakit.checkpoint.loading import load
 from parakit.checkpoint.saving import save
-from parakit.checkpoint.stores.storage import PathLike, storage_for
+from parakit.checkpoint.stores.storage import PathLike, Storage, storage_for
 from parakit.errors import CheckpointError
 
 # `lightning` and `pytorch_lightning` each have a CheckpointIO class of their own.
@@ -46,7 +50,15 @@ class _CheckpointIO:
     ) -> None:
         if storage_options is not None:
             raise CheckpointError("parakit takes no storage_options. Set them in fsspec's configuration.")
-        save(path, checkpoint, overwrite=True, fsync=self.fsync, group="self", allow_pickle=self.allow_pickle)
+        with _set_aside(path, self.fsync):
+            save(
+                path,
+                checkpoint,
+                overwrite=True,
+                fsync=self.fsync,
+                group="self",
+                allow_pickle=self.allow_pickle,
+            )
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -57,12 +69,11 @@ class _CheckpointIO:
     def remove_checkpoint(self, path: PathLike) -> None:
         storage = storage_for(path)
         with folder.writing(storage):
-            try:
-                names = storage.entries()
-            except NotADirectoryError:  # A file from before this plugin, which Lightning now retires.
-                parent, name = split(storage)
+            if found := _file_or_link(path):
+                parent, name = found
                 parent.remove(name)
                 return
+            names = storage.names()
             # The manifest goes first, so that no reader finds a checkpoint with files missing.
             storage.remove(folder.MANIFEST)
             folder.remove_ours(storage, names)
@@ -70,3 +81,45 @@ class _CheckpointIO:
 
     def teardown(self) -> None:
         pass
+
+
+def _file_or_link(path: PathLike) -> tuple[Storage, str] | None:
+    """The folder and name of a file from before this plugin, or of a link as `save_last="link"` makes."""
+    storage = storage_for(path)
+    if storage.is_local:
+        # Not the storage's location, which has followed the link if the path has a "..".
+        text = os.path.expanduser(os.fsdecode(path).removeprefix("file://")).rstrip("/")
+        if os.path.islink(text):
+            return storage_for(os.path.dirname(text) or "."), os.path.basename(text)
+    try:
+        storage.names()
+    except NotADirectoryError:
+        return split(storage)
+    return None
+
+
+@contextmanager
+def _set_aside(path: PathLike, fsync: bool) -> Iterator[None]:
+    """Moves a file or link out of a save's way. It is deleted after the save, or put back if that fails."""
+    with folder.writing(storage_for(path)):
+        found = _file_or_link(path)
+    if found is None:
+        yield
+        return
+    parent, name = found
+    aside = f"{name}.{secrets.token_hex(4)}.old"
+    with folder.writing(parent):
+        parent.rename(name, aside, fsync=False)
+    try:
+        yield
+    except BaseException as error:
+        try:
+            parent.child(name).remove_folder()
+            if name in parent.names():  # The save may have been committed.
+                raise FileExistsError
+            parent.rename(aside, name, fsync=fsync)
+        except OSError:
+            error.add_note(f"The earlier {name} is kept as {parent.path_of(aside)}.")
+        raise
+    with folder.writing(parent):
+        parent.remove(aside)

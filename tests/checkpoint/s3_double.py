@@ -59,7 +59,7 @@ class Store(http.server.ThreadingHTTPServer):
         self.delay, self.bytes_per_second = delay, bytes_per_second
         self.objects, self.uploads, self.sent, self.lock = {}, {}, [], threading.Lock()
         self.on_request = lambda method, key, query: None
-        self.has_conditional_writes, self.sent_by_mark = True, []
+        self.refusal_of_conditions, self.sent_by_mark = None, []
 
     def put_folder(self, folder, prefix):
         for path in folder.iterdir():
@@ -111,8 +111,8 @@ class Store(http.server.ThreadingHTTPServer):
         if "uploadId" in query:
             return self._multipart(method, key, query, body)
         if method == "PUT":
-            if "If-None-Match" in headers and not self.has_conditional_writes:
-                return _error(501, "NotImplemented")
+            if "If-None-Match" in headers and self.refusal_of_conditions:
+                return _error(*self.refusal_of_conditions)
             if "If-None-Match" in headers and key in self.objects:
                 return _error(412, "PreconditionFailed")
             self.objects[key] = body

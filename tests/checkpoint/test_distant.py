@@ -30,7 +30,7 @@ def server(tmp_path_factory):
 @pytest.fixture
 def store(server):
     yield server
-    server.on_request, server.has_conditional_writes = lambda *request: None, True
+    server.on_request, server.refusal_of_conditions = lambda *request: None, None
 
 
 @pytest.mark.parametrize("name", distant.cases(pk))
@@ -87,10 +87,11 @@ def test_a_commit_whose_answer_was_lost_is_not_taken_for_another_jobs(store, mon
     assert pk.load("s3://bucket/lost")["w"].tolist() == [1, 1]
 
 
-def test_a_store_without_conditional_writes_takes_a_save(store):
-    store.has_conditional_writes = False
-    pk.save("s3://bucket/plain", {"step": 1})
-    assert pk.load("s3://bucket/plain") == {"step": 1}
+@pytest.mark.parametrize("refusal", [(501, "NotImplemented"), (400, "InvalidArgument")])
+def test_a_store_without_conditional_writes_takes_a_save(store, refusal):
+    store.refusal_of_conditions = refusal
+    pk.save(f"s3://bucket/plain{refusal[0]}", {"step": 1})
+    assert pk.load(f"s3://bucket/plain{refusal[0]}") == {"step": 1}
 
 
 def replace_in_mid_load(store, prefix, successor):

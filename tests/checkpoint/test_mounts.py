@@ -1,7 +1,10 @@
 """Saving and loading on a mounted bucket and on NFS, against doubles that enforce their rules."""
 
+import errno
+import fcntl
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,6 +113,72 @@ def test_jobs_on_two_nfs_hosts_take_turns_to_commit(tmp_path, monkeypatch):
     second.join(60)
     assert len(errors) == 1
     assert_same(pk.load(tmp_path), state_at(2))
+
+
+def test_a_manifest_that_is_read_in_mid_copy_is_read_again(tmp_path, monkeypatch):
+    pk.save(tmp_path, {"step": 1}, fsync=False)
+    path, look = tmp_path / folder.MANIFEST, folder._interrupted_commit
+    whole = path.read_bytes()
+    path.write_bytes(whole[:40])
+    monkeypatch.setattr(folder, "_interrupted_commit", lambda *call: path.write_bytes(whole) and look(*call))
+    assert pk.load(tmp_path) == {"step": 1}
+
+
+def test_every_user_may_open_the_lock(tmp_path):
+    umask = os.umask(0o077)
+    try:
+        with local.LocalStorage(str(tmp_path)).locked("lock"):
+            assert (tmp_path / "lock").stat().st_mode & 0o777 == 0o666
+    finally:
+        os.umask(umask)
+    assert not os.listdir(tmp_path)
+
+
+class OtherUser(mounts.Mount):
+    """Opens files that exist only in the given modes."""
+
+    def __init__(self, *modes):
+        self._modes = modes
+
+    def open(self, path, flags, mode=0o777):
+        if os.path.isfile(path) and not flags & os.O_EXCL and flags & os.O_ACCMODE not in self._modes:
+            raise mounts.refusal(errno.EACCES)
+        return os.open(path, flags, mode)
+
+
+def test_a_lock_that_cannot_be_written_is_still_taken(tmp_path, monkeypatch):
+    (tmp_path / "lock").touch()
+    OtherUser(os.O_RDONLY).install(monkeypatch)
+    with (
+        local.LocalStorage(str(tmp_path)).locked("lock"),
+        open(tmp_path / "lock") as other,
+        pytest.raises(BlockingIOError),
+    ):
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_lock_that_cannot_be_opened_stops_the_commit_and_stays(tmp_path, monkeypatch):
+    (tmp_path / folder._LOCK).touch()
+    OtherUser().install(monkeypatch)
+    monkeypatch.setattr(local, "_LOCK_PAUSE", 0)
+    with raises("this user cannot lock"):
+        pk.save(tmp_path, {"w": torch.ones(2)}, fsync=False)
+    assert os.listdir(tmp_path) == [folder._LOCK]
+
+
+def test_an_interrupted_wait_leaves_the_lock_to_its_holder(tmp_path, monkeypatch):
+    def flock(descriptor, operation):
+        if operation == fcntl.LOCK_EX:
+            raise KeyboardInterrupt
+        fcntl.flock(descriptor, operation)
+
+    storage = local.LocalStorage(str(tmp_path))
+    with storage.locked("lock"):
+        monkeypatch.setattr(local, "fcntl", SimpleNamespace(**vars(fcntl) | {"flock": flock}))
+        with pytest.raises(KeyboardInterrupt), storage.locked("lock"):
+            pass
+        assert os.listdir(tmp_path) == ["lock"]
+    assert not os.listdir(tmp_path)
 
 
 def run_on_mounts(root):

@@ -67,6 +67,22 @@ def test_a_sharded_8_bit_optimizer_resumes_on_its_own_layout_and_no_other(tmp_pa
     assert run_ranks(2, resume) == [0, 1]
 
 
+def test_one_rank_cannot_save_a_sharded_subclass_alone(tmp_path, run_ranks):
+    def save_alone():
+        from torchao.optim import AdamW8bit
+
+        run = make_run(AdamW8bit, 0, fully_shard)
+        advance(run, 1)
+        moment = run["optim"].state[run["model"].weight]["exp_avg"]
+        with raises("Cannot save 'moment' from rank . alone"):
+            pk.save(tmp_path / "alone", {"moment": moment}, group="self")
+        return type(moment.to_local()).__name__
+
+    pytest.importorskip("torchao")
+    assert run_ranks(2, save_alone) == ["OptimState8bit"] * 2
+    assert not (tmp_path / "alone").exists()
+
+
 def test_a_subclass_is_filled_in_place_or_built_anew_and_never_cast(tmp_path):
     kind = pytest.importorskip("torchao.optim.subclass_8bit").OptimState8bit
     saved, target = kind.zeros((2, 256)), kind.zeros((2, 256))

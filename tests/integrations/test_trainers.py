@@ -1,5 +1,6 @@
 """Lightning on a cluster's ranks, and Hugging Face's Trainer on a sharded model."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import parakit as pk
+from parakit.integrations.lightning import _CheckpointIO
 from parakit.tensors.compat.trainer import refuse_trainer
 from tests.checkpoint.helpers import assert_same
 
@@ -96,6 +98,47 @@ def test_the_plugin_suits_the_older_package_and_its_files(tmp_path):
     assert plugin.load_checkpoint(path) == {"epoch": 3}
     plugin.remove_checkpoint(path)
     assert not path.exists()
+
+
+PLUGIN = _CheckpointIO(fsync=False, allow_pickle=False)
+
+
+@pytest.fixture(params=["last.ckpt", "best.ckpt/../last.ckpt"])
+def link(tmp_path, request):
+    PLUGIN.save_checkpoint({"epoch": 1}, tmp_path / "best.ckpt")
+    (tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    return tmp_path / request.param
+
+
+def test_the_plugin_removes_a_link_and_not_its_target(tmp_path, link):
+    PLUGIN.remove_checkpoint(link)
+    assert os.listdir(tmp_path) == ["best.ckpt"]
+    assert pk.load(tmp_path / "best.ckpt") == {"epoch": 1}
+
+
+def test_the_plugin_replaces_a_link_and_not_its_target(tmp_path, link):
+    PLUGIN.save_checkpoint({"epoch": 2}, link)
+    assert {path.name: pk.load(path)["epoch"] for path in tmp_path.iterdir()} == {
+        "best.ckpt": 1,
+        "last.ckpt": 2,
+    }
+
+
+def test_the_plugin_replaces_an_older_file(tmp_path):
+    torch.save({"epoch": 1}, tmp_path / "last.ckpt")
+    PLUGIN.save_checkpoint({"epoch": 2}, tmp_path / "last.ckpt")
+    assert {path.name: pk.load(path)["epoch"] for path in tmp_path.iterdir()} == {"last.ckpt": 2}
+
+
+def test_the_plugin_puts_an_older_file_back_if_the_save_fails(tmp_path, monkeypatch):
+    def fail(*call, **options):
+        raise OSError("the disk is full")
+
+    torch.save({"epoch": 1}, tmp_path / "last.ckpt")
+    monkeypatch.setattr("parakit.checkpoint.stores.local.LocalStorage.replace", fail)
+    with pytest.raises(pk.CheckpointError, match="the disk is full"):
+        PLUGIN.save_checkpoint({"w": torch.ones(2)}, tmp_path / "last.ckpt")
+    assert {path.name: torch.load(path) for path in tmp_path.iterdir()} == {"last.ckpt": {"epoch": 1}}
 
 
 REFUSAL = r"Trainer cannot train.*pk\.forward_backward"

@@ -35,7 +35,7 @@ from parakit.geometry.dtypes import ITEMSIZES, dtype_name
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import ModelSpecs, TensorSpec
-from parakit.tensors.describe import is_distributed
+from parakit.tensors.describe import is_distributed, spec_of
 
 
 @dataclass
@@ -60,6 +60,7 @@ class Capture:
     """`tree` has an empty node for each PerRank; `own_trees` has their contents, by the keys that lead there.
 
     `open_paths` are the modules, and the containers of stateful objects, whose keys may differ by rank.
+    `in_shares` has the specs of the sharded tensors that are stored as a PerRank of their shares.
     """
 
     def __init__(self, state: Any, *, allow_pickle: bool, rank: int, world_size: int) -> None:
@@ -67,6 +68,7 @@ class Capture:
         self.shared, self.own = Holding(), Holding()
         self.own_trees: list[tuple[tuple[Any, ...], Any]] = []
         self.open_paths = {""}
+        self.in_shares = ModelSpecs()
         self._allow_pickle, self._names = allow_pickle, Names()
         self._own_layout = Layout(Mesh(rank=1).with_ranks([self._rank]))
         self._parameters: dict[int, ParameterName] = {}
@@ -96,6 +98,8 @@ class Capture:
             )
         if isinstance(value, torch.Tensor):
             if is_wrapper(value) and not (where.is_own and is_distributed(value)):
+                if is_distributed(value):
+                    self.in_shares[where.path] = spec_of(value)
                 return self._container(take_apart(value), where)
             return Stored(self._tensor(value, where))
         if values.is_scalar(value):

@@ -9,6 +9,7 @@ import os
 import secrets
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -23,6 +24,7 @@ _MOST_BUFFERS = 1024  # IOV_MAX
 _WRITEBACK_BYTES = 8 << 20
 _WORTH_RESERVING = _COPY_BYTES = 1 << 20
 _MOST_LOCK_ATTEMPTS = 100
+_LOCK_PAUSE = 0.01
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP)
 _GONE = (errno.ENOENT, errno.ESTALE)
 
@@ -136,36 +138,68 @@ class LocalStorage(Storage):
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
         # On NFS, a lock on the folder itself would hold on this host only.
-        path, descriptor = self.path_of(name), None
+        path = self.path_of(name)
+        for _ in range(_MOST_LOCK_ATTEMPTS):
+            descriptor = None
+            try:
+                try:
+                    descriptor = _open_lock(path)
+                    if not _lock(descriptor, path):
+                        continue
+                except OSError as error:
+                    # Many network file systems have no locks. The commit then goes on without one.
+                    is_refused = error.errno in (*_GONE, errno.EACCES, errno.EBADF)
+                    if is_refused and os.access(self.location, os.W_OK):
+                        time.sleep(_LOCK_PAUSE)  # Its maker has deleted it, or has yet to let others in.
+                        continue
+                yield
+                return
+            finally:
+                if descriptor is not None:
+                    _release(descriptor, path)
+        raise OSError(
+            errno.EACCES, f"this user cannot lock its {name}. Delete that file if no job is saving there"
+        )
+
+
+def _open_lock(path: str) -> int:
+    """For writing if possible, because NFS locks through no other descriptor."""
+    try:
+        descriptor = _open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, path)
+    except FileExistsError:
         try:
-            with suppress(OSError):  # Many network file systems have no locks.
-                for _ in range(_MOST_LOCK_ATTEMPTS):
-                    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-                    if _lock(descriptor, path):
-                        break
-                    stale, descriptor = descriptor, None
-                    os.close(stale)
-            yield
-        finally:
-            is_deleted = False
-            if descriptor is not None:
-                with suppress(OSError):
-                    os.unlink(path)
-                    is_deleted = True
-                # A data loader that was forked meanwhile shares the descriptor, so closing would not unlock.
-                with suppress(OSError):
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
-                with suppress(OSError):
-                    os.close(descriptor)
-            if not is_deleted:  # A mounted bucket deletes no file that is open for writing.
-                with suppress(OSError):
-                    os.unlink(path)
+            return _looked_up(partial(_open, os.O_WRONLY), path)
+        except PermissionError:
+            return _open(os.O_RDONLY, path)
+    with suppress(OSError):
+        os.fchmod(descriptor, 0o666)  # Whatever the umask: other users' jobs must lock it too.
+    return descriptor
 
 
-def _lock(descriptor: int, path: str) -> bool:
+def _release(descriptor: int, path: str) -> None:
+    """Closes a lock file, and deletes it unless another job may hold it."""
+    try:
+        must_delete = _lock(descriptor, path, fcntl.LOCK_NB)
+    except OSError as error:  # Any other error means that nobody has a lock here.
+        must_delete = error.errno not in (errno.EAGAIN, errno.EACCES, errno.EBADF)
+    if must_delete:
+        with suppress(OSError):
+            os.unlink(path)
+            must_delete = False
+    # A data loader that was forked meanwhile shares the descriptor, so closing would not unlock.
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    with suppress(OSError):
+        os.close(descriptor)
+    if must_delete:  # A mounted bucket deletes no file that is open for writing.
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _lock(descriptor: int, path: str, flags: int = 0) -> bool:
     """Waits for the lock. False if its last holder has deleted the file meanwhile."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
         # Opening asks an NFS server, where os.stat would answer from the cache.
         current = os.open(path, os.O_RDONLY)
     except OSError as error:

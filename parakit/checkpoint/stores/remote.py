@@ -119,31 +119,32 @@ class RemoteStorage(Storage):
 
     def replace(self, name: str, data: bytes, *, fsync: bool, exclusive: bool = False) -> None:
         if self.is_object_store:
-            try:
-                if exclusive:
-                    return self._put_if_absent(name, data)
-            except OSError as error:
-                if error.errno != errno.ENOSYS:  # The server has no conditional writes.
-                    raise
-            retrying(self._fs.pipe_file, self._key(name), data)
+            if not (exclusive and self._put_if_absent(name, data)):
+                retrying(self._fs.pipe_file, self._key(name), data)
         else:
             temporary = f"{name}.{secrets.token_hex(6)}.tmp"
             retrying(self._fs.pipe_file, self._key(temporary), data)
             self.rename(temporary, name, fsync=fsync)
 
-    def _put_if_absent(self, name: str, data: bytes) -> None:
+    def _put_if_absent(self, name: str, data: bytes) -> bool:
+        """False if the server has no conditional writes."""
         try:
             retrying(self._fs.pipe_file, self._key(name), data, mode="create")
         except OSError as error:
-            # Some servers' "precondition failed" arrives as EINVAL.
+            if error.errno == errno.ENOSYS:
+                return False
+            # EINVAL is some servers' "precondition failed", and others' refusal of the condition itself.
             if not (isinstance(error, FileExistsError) or error.errno == errno.EINVAL):
                 raise
             try:
                 found = self.open(name).read_all(len(data))
             except FileNotFoundError:
+                if error.errno == errno.EINVAL:
+                    return False
                 raise error from None
             if found != data:  # Or else an attempt whose answer was lost has written it.
                 raise FileExistsError(errno.EEXIST, "File exists", self.path_of(name)) from None
+        return True
 
     def rename(self, old: str, new: str, *, fsync: bool) -> None:
         retrying(self._fs.mv, self._key(old), self._key(new))

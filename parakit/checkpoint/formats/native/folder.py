@@ -18,6 +18,7 @@ from parakit.geometry.text import format_count
 MANIFEST = "parakit.json"
 
 _LOCK = f"{MANIFEST}.0.tmp"
+_MOST_REREADS = 5
 _OURS = re.compile(r"rank\d{5,}-[0-9a-f]{16}(-\d+)?\.safetensors|parakit\.json\.[0-9a-f]+\.tmp")
 # What file systems, file browsers and Jupyter leave in any folder.
 _LITTER = re.compile(r"\.DS_Store|\.ipynb_checkpoints|lost\+found|\.nfs\w+|\.gitkeep")
@@ -52,13 +53,17 @@ def has_leftovers(names: Iterable[str]) -> bool:
 
 def read_manifest(storage: Storage) -> tuple[Manifest, bytes]:
     """The committed manifest, and its bytes."""
-    data = _read_whole(storage, MANIFEST)
-    try:
-        return decode_manifest(data, storage.path_of(MANIFEST)), data
-    except DamageError:
-        if found := _interrupted_commit(storage, data):
-            return found
-        raise
+    data, rereads = _read_whole(storage, MANIFEST), 0
+    while True:
+        try:
+            return decode_manifest(data, storage.path_of(MANIFEST)), data
+        except DamageError:
+            if found := _interrupted_commit(storage, data):
+                return found
+            # A writer that cannot rename may have finished its copy, and deleted the temporary file.
+            if rereads == _MOST_REREADS or (again := _read_whole(storage, MANIFEST)) == data:
+                raise
+            data, rereads = again, rereads + 1
 
 
 def _read_whole(storage: Storage, name: str) -> bytes:

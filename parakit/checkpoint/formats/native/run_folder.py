@@ -85,7 +85,7 @@ class RunFolder:
                 self._root.remove(_name_of(step))
         for step in set(committed) - self._seen_committed - set(due):
             if not listed[step].is_link and folder.has_leftovers(names[step]):
-                with suppress(CheckpointError):
+                with suppress(CheckpointError, OSError):
                     folder.sweep(self.folder_of(step), names[step])
         self._seen_committed = set(committed)
         if good and saved < good[-1]:

@@ -140,11 +140,11 @@ class LocalStorage(Storage):
         # On NFS, a lock on the folder itself would hold on this host only.
         path = self.path_of(name)
         for _ in range(_MOST_LOCK_ATTEMPTS):
-            descriptor = None
+            descriptor, is_held = None, False
             try:
                 try:
                     descriptor = _open_lock(path)
-                    if not _lock(descriptor, path):
+                    if not (is_held := _lock(descriptor, path)):
                         continue
                 except OSError as error:
                     # Many network file systems have no locks. The commit then goes on without one.
@@ -156,7 +156,19 @@ class LocalStorage(Storage):
                 return
             finally:
                 if descriptor is not None:
-                    _release(descriptor, path)
+                    must_delete = is_held or _is_free(descriptor, path)
+                    if must_delete:
+                        with suppress(OSError):
+                            os.unlink(path)
+                            must_delete = False
+                    # A data loader forked meanwhile shares the descriptor, so closing would not unlock.
+                    with suppress(OSError):
+                        fcntl.flock(descriptor, fcntl.LOCK_UN)
+                    with suppress(OSError):
+                        os.close(descriptor)
+                    if must_delete:  # A mounted bucket deletes no file that is open for writing.
+                        with suppress(OSError):
+                            os.unlink(path)
         raise OSError(
             errno.EACCES, f"this user cannot lock its {name}. Delete that file if no job is saving there"
         )
@@ -176,24 +188,12 @@ def _open_lock(path: str) -> int:
     return descriptor
 
 
-def _release(descriptor: int, path: str) -> None:
-    """Closes a lock file, and deletes it unless another job may hold it."""
+def _is_free(descriptor: int, path: str) -> bool:
+    """Whether no other job can hold this lock. If so, it is now ours, where locks exist."""
     try:
-        must_delete = _lock(descriptor, path, fcntl.LOCK_NB)
-    except OSError as error:  # Any other error means that nobody has a lock here.
-        must_delete = error.errno not in (errno.EAGAIN, errno.EACCES, errno.EBADF)
-    if must_delete:
-        with suppress(OSError):
-            os.unlink(path)
-            must_delete = False
-    # A data loader that was forked meanwhile shares the descriptor, so closing would not unlock.
-    with suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    with suppress(OSError):
-        os.close(descriptor)
-    if must_delete:  # A mounted bucket deletes no file that is open for writing.
-        with suppress(OSError):
-            os.unlink(path)
+        return _lock(descriptor, path, fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES, errno.EBADF)
 
 
 def _lock(descriptor: int, path: str, flags: int = 0) -> bool:

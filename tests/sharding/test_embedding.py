@@ -336,7 +336,7 @@ class Scaled(nn.Embedding):
         (nn.Embedding(4, 2, max_norm=1.0), pk.Colwise("dp"), "without max_norm"),
         (nn.Embedding(4, 2, scale_grad_by_freq=True), pk.Tablewise(0), "without scale_grad_by_freq"),
         (nn.EmbeddingBag(4, 2, mode="max"), pk.Rowwise("dp"), "Use Colwise or Tablewise"),
-        (nn.Embedding(4, 2), pk.Colwise("dp", parts=(1, 1)), "fused linear layers"),
+        (nn.Embedding(4, 2), pk.Colwise("dp", parts=(1, 1)), "`parts` is for linear layers"),
         (Scaled(4, 2), pk.Rowwise("dp"), "Scaled has its own forward"),
     ],
 )

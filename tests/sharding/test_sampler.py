@@ -114,3 +114,9 @@ def test_a_resume_on_other_ranks_skips_and_repeats_nothing(run_ranks, tmp_path):
 def test_mistakes(call, message):
     with pytest.raises(pk.ShardingError, match=message):
         call()
+
+
+def test_persistent_workers_go_on_where_a_loop_broke_off():
+    sampler = pk.Sampler(DATA, ALONE, batch_size=2, shuffle=False)
+    loader = DataLoader(DATA, batch_sampler=sampler, num_workers=1, persistent_workers=True)
+    assert torch.cat([*itertools.islice(loader, 2), *loader]).tolist() == DATA

@@ -108,6 +108,7 @@ class Sampler:
         return len(self._starts(0))
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._cursor = _Cursor(*self._next())  # A loader that is reused is about to forget its count.
         place, loader = place_along(*self._along), LoaderRun.calling()
         if loader is not None:
             loader.wrap_collate(_MaybeEmpty)

@@ -87,6 +87,10 @@ class _Part:
     batch: Any
     is_real: bool = True
 
+    @property
+    def rows(self) -> int:
+        return count_rows(self.batch) if self.is_real else 0
+
 
 def _peers_of(model: nn.Module) -> _Peers:
     found: list[tuple[dist.ProcessGroup, str, tuple[str, ...]]] = []
@@ -145,7 +149,7 @@ def _run_in_turn(
     reduce_once: bool,
     scaler: torch.amp.GradScaler | None,
 ) -> tuple[Tensor, Tensor]:
-    """The global count is known only after the last part. Until then the first part's stands in for it."""
+    """The global count is known only after the last part. Until then the first part's count a row serves."""
     trains, is_split = torch.is_grad_enabled(), len(parts) > 1
     device = next((param.device for param in model.parameters()), None)
     sums: list[Tensor] = []
@@ -159,12 +163,15 @@ def _run_in_turn(
                     loss, count = torch.where(count.new_zeros((), dtype=torch.bool), loss, 0), count * 0
                 sums.append(torch.stack([loss.detach().double(), count]))
                 if len(sums) == 1:
-                    totals = peers.summed(sums[0])
-                    assumed = _or_one(totals[1]) * len(parts)
+                    rows = [count.new_full((), each) for each in (parts[0].rows, sum(p.rows for p in parts))]
+                    totals = peers.summed(torch.stack([*sums[0], *rows]))
+                    assumed = _or_one(totals[1]) * totals[3] / totals[2]
                 if trains:
                     weighted = loss * (peers.divisor / assumed).to(loss.dtype)
                     (weighted if scaler is None else scaler.scale(weighted)).backward()
         if is_split:
+            for reducer in Reducer.within(model):
+                reducer.flush()
             totals = peers.summed(torch.stack(sums).sum(0))
             correction = assumed / _or_one(totals[1])
             for param in params:

@@ -96,7 +96,7 @@ def _signature(operation: Operation) -> tuple[tuple[str, ...], dict[str, Any], t
 
 
 def hook_gradient(tensor: Tensor, key: str, hook: Callable[[Any], Any]) -> None:
-    """As `register_hook`, but once for each key, and on a leaf ahead of all other hooks."""
+    """As `register_hook`, but once for each key, and ahead of the tensor's other hooks."""
     hooks: Any = tensor._backward_hooks
     if (node := tensor.grad_fn) is not None:
         # In a dict of its own: a tensor's dict stays with the node that it had when the dict was made.
@@ -108,7 +108,7 @@ def hook_gradient(tensor: Tensor, key: str, hook: Callable[[Any], Any]) -> None:
             tensor._backward_hooks = hooks
     elif hooks is None:
         tensor._backward_hooks = OrderedDict({key: hook})  # type: ignore[dict-item]
-    elif key not in hooks:
+    if hooks is not None and key not in hooks:
         later = dict(hooks)
         hooks.clear()
         hooks.update({key: hook, **later})

@@ -34,7 +34,8 @@ from parakit.tensors.nested import tensors_in
 
 _HOOKED = "_parakit_reduced"
 _IN_FLIGHT = 2  # Buckets. Each is a second copy of its gradients.
-_LIVE: weakref.WeakSet[Reducer] = weakref.WeakSet()
+# In the order of their making, which is the same on all ranks.
+_LIVE: weakref.WeakKeyDictionary[Reducer, None] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Reducer:
         self._released: set[Member] = set()
         self.reset_after_fault()
         self.attach()
-        _LIVE.add(self)
+        _LIVE[self] = None
         recovery.register(self)
         before_steps(_before_step)
 
@@ -109,9 +110,15 @@ class Reducer:
         self._released.update(m for m in self.members if owners is None or not owners.isdisjoint(m.owners))
         self.members = [member for member in self.members if member not in self._released]
 
-    def set_syncing(self, is_syncing: bool) -> None:
+    def set_syncing(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """While this is off nothing is sent. The next pass with it on reduces all that has accumulated."""
-        self.is_syncing = is_syncing
+        self.is_syncing = requires_gradient_sync
+
+    def flush(self) -> None:
+        """Reduces what earlier passes left, if the last one reached none of the members."""
+        if self.is_syncing and self.has_unreduced:
+            self._plan_buckets()
+            self._finish(_Pass([], has_arrivals=True))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -6,7 +6,9 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from parakit.sharding.parallel.activations.tensor import keep_gradient_plain
 from parakit.sharding.parallel.data.buckets import Member
 from parakit.sharding.parallel.data.reducer import Reducer
 from parakit.sharding.parallel.data.usage import Usage
@@ -29,7 +31,10 @@ def reduce_gradients(resolved: Resolved) -> None:
         if _can_train(placed)
         and ((member := _member(resolved, placed)).group is not None or member.scale != 1)
     ]
-    if not members:
+    if plan.styles:
+        for placed in resolved.placed:
+            _keep_plain(placed.current())
+    if not members and (resolved.units or not plan.data_axes):
         return
     axes = resolved.real_axes(_in_order(resolved, {*plan.batch_axes, *plan.data_axes}))
     is_alone = not resolved.units and not any(set(placed.spanned) & set(axes) for placed in resolved.placed)
@@ -39,6 +44,12 @@ def reduce_gradients(resolved: Resolved) -> None:
     model.register_forward_hook(reducer.watch_output)
     if not resolved.units:
         vars(model).update(no_sync=reducer.no_sync, set_requires_gradient_sync=reducer.set_syncing)
+
+
+def _keep_plain(param: Tensor) -> None:
+    """A custom function can hand a split gradient to a parameter that no operation on a split tensor met."""
+    if param.requires_grad and not isinstance(param, DTensor):
+        keep_gradient_plain(param)
 
 
 def _member(resolved: Resolved, placed: Placed) -> Member:
@@ -78,13 +89,20 @@ def _watch_units(resolved: Resolved) -> None:
         if unit is not None:
             hooks = {p: partial(_on_gradient, usage, indices[p], _scale(resolved, p)) for p in members}
             unit.register_forward_pre_hook(
-                partial(_on_call, usage if plan.fully_shard else None, indices[unit], hooks)
+                partial(
+                    _on_call, usage if plan.fully_shard else None, indices[unit], hooks, bool(plan.styles)
+                )
             )
 
 
 @torch.compiler.disable
 def _on_call(
-    usage: Usage | None, index: int, hooks: dict[Placed, partial[Tensor | None]], unit: nn.Module, *_: object
+    usage: Usage | None,
+    index: int,
+    hooks: dict[Placed, partial[Tensor | None]],
+    is_split: bool,
+    unit: nn.Module,
+    *_: object,
 ) -> None:
     """Runs after FSDP has put its gathered copies in the parameters' places."""
     if usage is not None:
@@ -93,6 +111,8 @@ def _on_call(
         if _HOOKED not in vars(param := placed.current()):
             vars(param)[_HOOKED] = True
             mark_gathered(param, placed.name, unit)
+            if is_split:
+                _keep_plain(param)
             if _can_train(placed):
                 hook_accumulation(param, hook)
 

@@ -66,7 +66,7 @@ def _index(call: Call) -> Any:
     used = [dim for dim, index in enumerate(indices) if index is not None]
     require(isinstance(x, Share) and len(call.operands()) == 2 and used != [call.cut.dim])
     index = indices[used[0]]
-    require(index.dtype in (torch.int32, torch.int64))
+    require(isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64))
     call.require_all_ranks()
     shift = index.ndim - 1 if used[0] < call.cut.dim else 0
     return call.pieces(call.operation(x.local, indices), call.cut.dim + shift)

@@ -51,7 +51,7 @@ def forward_backward(
         return_count: Also returns the global count of rows or labels, by which to weigh several losses.
 
     >>> model = torch.nn.Linear(1, 1)
-    >>> loss = pk.forward_backward(model, torch.ones(5, 1), lambda y, _: y.mean(), microbatches=2)
+    >>> loss = pk.forward_backward(model, torch.ones(4, 1), lambda y, _: y.mean(), microbatches=2)
     >>> model.bias.grad
     tensor([1.])
     """

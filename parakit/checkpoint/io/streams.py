@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from parakit.geometry.box import Box
 from parakit.planning.chunks import boxes_of_range
 
-BATCH_BYTES = 512 << 10
-"""Written at a time. Less costs more Python a byte; more takes pages of cache that virtual machines lack."""
+BATCH_BYTES = 128 << 10
+"""Written at a time. Larger writes take larger pages of cache, which virtual machines are slow to supply."""
 SLAB_BYTES = 16 << 20
 
 Batches = Iterable[Sequence[memoryview]]

@@ -64,7 +64,9 @@ class Run:
         self.plain_steps = self.steps
         assert {each.device.type for each in self.model.parameters()} == {default_device().type}
         expected = {name: each.detach() for name, each in self.plain.named_parameters()}
-        torch.testing.assert_close(dict(pk.full_parameters(self.model)), expected, rtol=1e-6, atol=1e-8, check_device=False)
+        torch.testing.assert_close(
+            dict(pk.full_parameters(self.model)), expected, rtol=1e-6, atol=1e-8, check_device=False
+        )
 
 
 def train(kind, **options):

@@ -13,7 +13,7 @@ BENCHMARKS ?= planning checkpoint checkpoint_stores many_tensors formats pretrai
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup lab demo test test-fast lint test-python test-notebooks test-s3 test-installs test-conda \
-	test-versions test-gpu test-zoo soak bench record browser
+	test-versions test-gpu test-sweeps test-zoo soak bench record browser
 
 setup: $(READY)
 
@@ -32,7 +32,7 @@ demo: setup
 test: lint test-python test-notebooks
 
 test-fast: setup
-	$(BIN)/pytest -q -m 'not slow and not s3 and not install'
+	$(BIN)/pytest -q -m 'not slow and not s3 and not install and not sweep'
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,7 +41,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test-python: browser
-	$(BIN)/pytest -q -m 'not s3 and not install' --doctest-modules --doctest-glob '*.md' --ignore docs/api.md \
+	$(BIN)/pytest -q -m 'not s3 and not install and not sweep' --doctest-modules --doctest-glob '*.md' --ignore docs/api.md \
 		tests parakit docs
 
 test-notebooks: setup
@@ -53,6 +53,9 @@ test-s3: setup
 # It installs nothing, since a GPU machine has its own torch and may have no network.
 test-gpu:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tests.gpu
+
+test-sweeps: setup
+	$(BIN)/pytest -q -m sweep
 
 test-zoo: setup
 	$(BIN)/python -m tests.zoo

@@ -40,11 +40,12 @@ from .sharding.checks.check import check as check
 from .sharding.parallel.data.replication import replicate as replicate
 from .sharding.parallel.embeddings.lookup import look_up as look_up
 from .sharding.parallel.embeddings.planner import plan_tables as plan_tables
-from .sharding.plan.sharding_plan import ShardingPlan as ShardingPlan
+from .sharding.plan.pipeline import Pipeline as Pipeline
 from .sharding.plan.styles import Colwise as Colwise
 from .sharding.plan.styles import Rowwise as Rowwise
 from .sharding.plan.styles import Tablewise as Tablewise
 from .sharding.plan.units import find_units as find_units
+from .sharding.sharding_plan import ShardingPlan as ShardingPlan
 from .sharding.training.clipping import clip_grad_norm_ as clip_grad_norm_
 from .sharding.training.optimizer import ShardedOptimizer as ShardedOptimizer
 from .sharding.training.sampler import Sampler as Sampler

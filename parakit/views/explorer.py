@@ -28,7 +28,7 @@ from parakit.views.widget.what_if import WhatIf
 if TYPE_CHECKING:
     import pandas as pd
 
-    from parakit.sharding.plan.sharding_plan import ShardingPlan
+    from parakit.sharding.sharding_plan import ShardingPlan
 
 Scope = Literal["tensor", "layers", "all"]
 

@@ -23,7 +23,7 @@ from parakit.views.survey import survey_of
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from parakit.sharding.plan.sharding_plan import ShardingPlan
+    from parakit.sharding.sharding_plan import ShardingPlan
 
 
 def show(

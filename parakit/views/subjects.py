@@ -22,7 +22,7 @@ Subject = ModelSpecs | Source | LoadPlan
 HOMES = {
     "Tensor": "torch",
     "Module": "torch.nn",
-    "ShardingPlan": "parakit.sharding.plan.sharding_plan",
+    "ShardingPlan": "parakit.sharding.sharding_plan",
     "CheckReport": "parakit.sharding.checks.report",
     "CollectiveRecord": "parakit.cluster.protocol.record",
 }

@@ -16,8 +16,8 @@ from parakit.sharding.auto.roles import assign_roles
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.layers import is_linear
 from parakit.sharding.plan.patterns import modules_by_name
-from parakit.sharding.plan.sharding_plan import ShardingPlan
 from parakit.sharding.plan.styles import Colwise, Rowwise
+from parakit.sharding.sharding_plan import ShardingPlan
 
 
 def auto_plan(
@@ -27,6 +27,9 @@ def auto_plan(
     dp: str | None = None,
     rep: str | None = None,
     tp: str | None = None,
+    cp: str | None = None,
+    pp: str | None = None,
+    ep: str | None = None,
     **options: Any,
 ) -> ShardingPlan:
     """An ordinary ShardingPlan for a model on a mesh. It needs no process, and the model may be on meta.
@@ -49,12 +52,12 @@ def auto_plan(
     known = [field.name for field in fields(ShardingPlan)[1:]]
     if unknown := [option for option in options if option not in known]:
         raise ShardingError(
-            f"auto_plan has no option {unknown[0]!r}. It takes the roles dp, rep and tp, and the options "
-            f"{', '.join(known)}."
+            f"auto_plan has no option {unknown[0]!r}. It takes the roles dp, rep, tp, cp, pp and ep, and "
+            f"the options {', '.join(known)}."
         )
     if (applied := plan_of(model)) is not None and applied.mesh == mesh and not options:
         return applied
-    roles = assign_roles(mesh, {"dp": dp, "rep": rep, "tp": tp}, options)
+    roles = assign_roles(mesh, {"dp": dp, "rep": rep, "tp": tp, "cp": cp, "pp": pp, "ep": ep}, options)
     declared = _declared_groups(model, roles["tp"]) if roles["tp"] else []
     return plan_for(model, mesh, roles, declared, options)
 

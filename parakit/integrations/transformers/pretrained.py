@@ -23,7 +23,7 @@ from parakit.integrations.transformers.loading import load
 from parakit.integrations.transformers.planning import auto_plan
 from parakit.sharding.apply.shard import shard
 from parakit.sharding.apply.start_values import overwritten
-from parakit.sharding.plan.sharding_plan import ShardingPlan
+from parakit.sharding.sharding_plan import ShardingPlan
 from parakit.tensors.collector import collector_paused
 
 

@@ -21,9 +21,9 @@ from parakit.sharding.parallel.data.fsdp import apply_fsdp
 from parakit.sharding.parallel.data.reduction import reduce_gradients
 from parakit.sharding.parallel.marks import mark
 from parakit.sharding.parallel.pieces import laid_out_like
+from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolution import resolve
 from parakit.sharding.plan.resolved import Placed, Resolved
-from parakit.sharding.plan.sharding_plan import ShardingPlan
 from parakit.sharding.stale import mark_replaced, trained_parameter
 from parakit.sharding.training.stock import support_stock_training
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
@@ -34,7 +34,7 @@ from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
+def shard(model: Model, plan: PlanOptions, *, init: Init = False) -> Model:
     """Shards a model in place, and returns it. Every rank of the plan's mesh calls this.
 
     Sharded parameters become DTensors and keep their names and order; make the optimizer afterwards. All
@@ -51,7 +51,7 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     ...     cluster.run(piece)
     [((3, 4), (5, 4)), ((3, 4), (5, 4))]
     """
-    if not isinstance(plan, ShardingPlan):
+    if not isinstance(plan, PlanOptions):
         raise ShardingError(f"shard takes a model and then a pk.ShardingPlan, not a {type(plan).__name__}.")
     resolved = _resolve_together(model, plan, init)
     device_mesh(plan.mesh)
@@ -72,7 +72,7 @@ def shard(model: Model, plan: ShardingPlan, *, init: Init = False) -> Model:
     return model
 
 
-def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resolved:
+def _resolve_together(model: nn.Module, plan: PlanOptions, init: Init) -> Resolved:
     """Resolves the plan, and raises on every rank if any has a fault or a different result."""
     check_fits(Mesh(rank=1))
     mesh, world = plan.mesh, range(dist.get_world_size())
@@ -119,8 +119,9 @@ def _resolve_together(model: nn.Module, plan: ShardingPlan, init: Init) -> Resol
 def _facts(resolved: Resolved, init: Init) -> list[str]:
     plan, layers = resolved.plan, resolved.rules.layers
     options = ("mesh", "fully_shard", "replicate", "batch_axes", "grad_reduce", "param_dtype", "reduce_dtype")
+    splits = ("sequence", "context", "pipeline", "microbatches")
     return [
-        *(f"{option}={getattr(plan, option)!r}" for option in options),
+        *(f"{option}={getattr(plan, option)!r}" for option in (*options, *splits)),
         f"init={bool(init)}",
         *(f"{rule.name!r} as {rule.style}" for rule in layers if rule.style is not None),
         *(f"{p.name!r} as {p.spec}, requires_grad={p.tensor.requires_grad}" for p in resolved.placed),

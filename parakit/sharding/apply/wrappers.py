@@ -17,6 +17,7 @@ from parakit.sharding.parallel.tensor.own_rows import OwnRowsLinear
 from parakit.sharding.parallel.tensor.vocabulary import split_vocabulary
 from parakit.sharding.parallel.wrapping import recomputed, wrap_forward
 from parakit.sharding.plan.layers import is_table
+from parakit.sharding.plan.reductions import layer_scale
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.plan.styles import AlongAxis, Colwise, Style, Tablewise, Vocabulary
 from parakit.sharding.plan.units import has_forward
@@ -75,7 +76,7 @@ def _(style: AlongAxis | Tablewise, module: nn.Module, split: list[Placed], reso
         has_own_rows = style.axis in resolved.real_axes(plan.batch_axes)
         module.forward = (OwnRowsLinear if has_own_rows else SplitLinear)(module, rule, plan).forward
         return True
-    scale = resolved.layer_scale(split[0])
+    scale = layer_scale(resolved, split[0])
     tables.shard_table(module, style, plan.mesh, batch=plan.batch_axes, grad_scale=scale, name=rule.name)
     if plan.param_dtype is not None:
         module.register_forward_hook(lambda _, __, rows: rows.to(plan.param_dtype))

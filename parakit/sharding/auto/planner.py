@@ -15,8 +15,9 @@ from parakit.geometry.mesh import Mesh
 from parakit.planning.dry_run import fold_name
 from parakit.sharding.auto.blocks import odd_dtypes, repeated_blocks, unit_rule
 from parakit.sharding.auto.layers import Group, pairs, parents, splittable_layers, vocabularies
+from parakit.sharding.auto.roles import role_options
 from parakit.sharding.plan.patterns import modules_by_name, parameters_by_name, select
-from parakit.sharding.plan.sharding_plan import ShardingPlan
+from parakit.sharding.sharding_plan import ShardingPlan
 
 Value = TypeVar("Value")
 
@@ -33,8 +34,8 @@ def plan_for(
     """A plan that resolves for this model. `options` are ShardingPlan's, and win over what is found."""
     modules = modules_by_name(model)
     blocks = repeated_blocks(modules)
-    data: dict[str, Any] = {"fully_shard": roles["dp"], "replicate": roles["rep"]}
-    if any(data.values()):
+    data = role_options(mesh, roles)
+    if data["fully_shard"] or data["replicate"] or options.get("fully_shard"):
         data["units"] = unit_rule(modules, blocks)
     plan = _with_one_dtype_a_unit(ShardingPlan(mesh, **{**data, **options}), model)
     axis = roles["tp"]

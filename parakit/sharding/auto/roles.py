@@ -7,40 +7,51 @@ from typing import Any
 
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
+from parakit.sharding.plan.pipeline import Pipeline
 
-_NOT_BUILT = {"cp": "context", "pp": "pipeline", "ep": "expert"}
+Roles = Mapping[str, str | None]
 
 
-def assign_roles(
-    mesh: Mesh, named: Mapping[str, str | None], options: Mapping[str, Any]
-) -> dict[str, str | None]:
-    """The axis of each of dp, rep and tp: the one in `named`, or else the one that has the role's name."""
+def assign_roles(mesh: Mesh, named: Roles, options: Mapping[str, Any]) -> Roles:
+    """The axis of each role: the one in `named` or in an option, or else the one that has the role's name."""
     if not isinstance(mesh, Mesh):
         raise ShardingError(f"auto_plan takes a model and a pk.Mesh, such as Mesh(dp=2), not {mesh!r}.")
     roles = dict(named)
-    for role, option in (("dp", "fully_shard"), ("rep", "replicate")):
-        if options.get(option) is not None:
-            if roles[role] not in (None, options[option]):
+    for role, option in {"dp": "fully_shard", "rep": "replicate", "cp": "context", "pp": "pipeline"}.items():
+        given = options.get(option)
+        if option == "pipeline":
+            given = given.axis if isinstance(given, Pipeline) else None
+        if given is not None and not isinstance(given, tuple | list):
+            if roles[role] not in (None, given):
                 raise ShardingError(f"`{role}` and `{option}` name different axes for one role. Keep one.")
-            roles[role] = options[option]
+            roles[role] = given
     for role, axis in roles.items():
         if not isinstance(axis, str | None):
             raise ShardingError(f"`{role}` takes the name of one axis of {mesh}, not {axis!r}.")
+    if roles["dp"] in ("cp", "ep") and named["dp"] is None:  # FSDP shares these axes with their own role.
+        roles["dp"] = None
     taken = mesh.resolve([axis for axis in roles.values() if axis is not None])
+    used = (*mesh.resolve(options.get("batch")), *mesh.resolve(options.get("fully_shard")))
     for axis, size in mesh.axes.items():
         if axis in taken:
             continue
         if axis in roles and roles[axis] is None:
             roles[axis] = axis
-        elif size > 1 and axis in _NOT_BUILT:
+        elif size > 1 and axis not in used:
             raise ShardingError(
-                f"Cannot plan for {axis}={size}: parakit has no {_NOT_BUILT[axis]} parallelism. Give those "
-                "ranks to dp (FSDP), rep (whole copies) or tp (tensor parallelism)."
-            )
-        elif size > 1 and axis not in mesh.resolve(options.get("batch")):
-            raise ShardingError(
-                f"The axis {axis!r} of {mesh} has no role. Name it dp (FSDP), rep (whole copies) or tp "
-                f"(tensor parallelism), or give it one of those roles, as in auto_plan(model, mesh, "
-                f"dp={axis!r})."
+                f"The axis {axis!r} of {mesh} has no role. Name it dp (FSDP), rep (whole copies), tp (tensor "
+                "parallelism), cp (context), pp (pipeline) or ep (experts), or give it one of those roles, "
+                f"as in auto_plan(model, mesh, dp={axis!r})."
             )
     return roles
+
+
+def role_options(mesh: Mesh, roles: Roles) -> dict[str, Any]:
+    """The options of a plan that the roles alone decide. A context, pipeline or expert axis of 1 is idle."""
+    cp, pp, ep = (roles[role] if mesh.axis_size(roles[role]) > 1 else None for role in ("cp", "pp", "ep"))
+    return {
+        "fully_shard": tuple(axis for axis in (roles["dp"], cp, ep) if axis is not None) or None,
+        "replicate": roles["rep"],
+        "context": cp,
+        "pipeline": pp and Pipeline(pp),
+    }

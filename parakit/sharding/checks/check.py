@@ -27,7 +27,7 @@ from parakit.sharding.checks.tolerances import epsilon, is_coarse, precision_of
 from parakit.sharding.checks.tracing import LOSS, Key, LossFunction, Trace, parameter_values, trace_step
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.batches import count_rows
-from parakit.sharding.plan.sharding_plan import ShardingPlan
+from parakit.sharding.sharding_plan import ShardingPlan
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import check_fits, default_device, gather_values, group_of
 from parakit.tensors.nested import apply_to_tensors, tensors_in

@@ -19,6 +19,7 @@ from parakit.sharding.parallel.activations.tensor import SplitTensor
 from parakit.sharding.parallel.collectives import Axis, chunk_sizes
 from parakit.sharding.parallel.pieces import working_piece
 from parakit.sharding.parallel.wrapping import wrap_forward
+from parakit.sharding.plan.reductions import layer_scale
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.plan.rules import LayerRule
 from parakit.sharding.plan.units import has_forward, module_paths
@@ -38,7 +39,7 @@ def gather_for_use(resolved: Resolved, uses: list[tuple[tuple[nn.Module, str], P
 
 
 def _gathering(resolved: Resolved, placed: Placed) -> Callable[..., Any]:
-    plan, scale = resolved.plan, resolved.layer_scale(placed)
+    plan, scale = resolved.plan, layer_scale(resolved, placed)
     cuts = [
         (Axis(plan.mesh, name), name, dim, sizes)
         for name, dim, sizes in _cuts(placed.split, placed.spec.shape)

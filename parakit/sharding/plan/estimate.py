@@ -16,6 +16,7 @@ from parakit.geometry.spec import TensorSpec
 from parakit.planning.dry_run import DryRun, Holding, Traffic
 from parakit.sharding.plan.blocks import likely_parts
 from parakit.sharding.plan.layers import is_table, widths
+from parakit.sharding.plan.reductions import hooked_axes
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.plan.rules import LayerRule
 from parakit.sharding.plan.styles import AlongAxis, Colwise, Style, Vocabulary
@@ -124,7 +125,7 @@ def _parameter_traffic(resolved: Resolved, placed: Placed) -> Iterator[Sent]:
     if tensor.requires_grad:
         elements = math.prod(piece) if placed.unit is None else padded // count  # FSDP scatters it first.
         size = elements * ((tensor.is_floating_point() and plan.reduce_dtype) or tensor.dtype).itemsize
-        yield resolved.hooked_axes(placed), "all_reduce", "gradients", size
+        yield hooked_axes(resolved, placed), "all_reduce", "gradients", size
     size = math.prod(piece) * itemsize
     for axis in reversed(placed.spanned) if placed.is_gathered else ():
         size *= plan.mesh.axis_size(axis)

@@ -12,6 +12,7 @@ import torch
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Axes, Mesh
+from parakit.sharding.plan.pipeline import Pipeline
 from parakit.sharding.plan.styles import Style
 from parakit.sharding.plan.units import ModuleRule, check_rule
 
@@ -23,7 +24,7 @@ class PlanOptions:
     mesh: Mesh
     styles: Mapping[str, Style | Layout] = field(default_factory=dict)
     _: KW_ONLY
-    fully_shard: str | None = None
+    fully_shard: Axes = None
     units: ModuleRule = None
     replicate: str | None = None
     batch: Axes = None
@@ -33,6 +34,10 @@ class PlanOptions:
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     recompute: ModuleRule = None
+    sequence: str | None = None
+    context: str | None = None
+    pipeline: Pipeline | None = None
+    microbatches: int = 1
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
@@ -44,11 +49,15 @@ class PlanOptions:
         settle("local_outputs", self._local_patterns())
         settle("units", check_rule(self.units, "units"))
         settle("recompute", check_rule(self.recompute, "recompute"))
-        for option in ("fully_shard", "replicate"):
-            if not isinstance(axis := getattr(self, option), str | None):
+        if isinstance(self.fully_shard, tuple | list):
+            axes = self.shard_axes
+            settle("fully_shard", axes if len(axes) > 1 else next(iter(axes), None))
+        for option in ("fully_shard", "replicate", "sequence", "context"):
+            takes_several = option == "fully_shard" and isinstance(self.fully_shard, tuple)
+            if not takes_several and not isinstance(axis := getattr(self, option), str | None):
                 example = self.mesh.axis_names[0]
                 raise ShardingError(f"`{option}` takes one axis, as in {option}={example!r}, not {axis!r}.")
-        if self.fully_shard is not None and self.fully_shard == self.replicate:
+        if self.replicate in self.shard_axes:
             raise ShardingError(
                 f"Axis {self.replicate!r} cannot both split the parameters and hold whole copies. Keep one "
                 "of fully_shard and replicate, or give each its own axis, as in Mesh(rep=2, dp=4)."
@@ -59,16 +68,40 @@ class PlanOptions:
         if self.grad_reduce not in ("mean", "sum"):
             raise ShardingError(f"grad_reduce is 'mean' or 'sum', not {self.grad_reduce!r}.")
         self._check_precision()
+        self._check_sequences()
+        self._check_pipeline()
+
+    @property
+    def shard_axes(self) -> tuple[str, ...]:
+        """The axes of `fully_shard`, in the mesh's order."""
+        return self._in_order(self.fully_shard)
+
+    @property
+    def replica_axes(self) -> tuple[str, ...]:
+        """The data axes that hold whole copies: `replicate`, and `context` unless FSDP splits along it."""
+        named = {self.replicate, self.context} - {None, *self.shard_axes}
+        return self._in_order([axis for axis in named if axis is not None])
 
     @property
     def data_axes(self) -> tuple[str, ...]:
-        """The axes of `replicate` and `fully_shard`, in that order."""
-        return tuple(axis for axis in (self.replicate, self.fully_shard) if axis is not None)
+        """The axes over which gradients are averaged: the replica axes, and then the shard axes."""
+        return (*self.replica_axes, *self.shard_axes)
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
         """The axes along which ranks bring different inputs, in the mesh's order."""
-        chosen = self.mesh.resolve(self.data_axes if self.batch is None else self.batch)
+        default = [axis for axis in self.data_axes if axis != self.context]
+        return self._in_order(default if self.batch is None else self.batch)
+
+    @property
+    def microbatch_count(self) -> int:
+        """The parts in which `forward_backward` runs a rank's rows. A pipeline has at least one a rank."""
+        if self.pipeline is None or self.microbatches > 1:
+            return self.microbatches
+        return self.pipeline.microbatches or self.mesh.axis_size(self.pipeline.axis)
+
+    def _in_order(self, axes: Axes) -> tuple[str, ...]:
+        chosen = self.mesh.resolve(axes)
         return tuple(axis for axis in self.mesh.axis_names if axis in chosen)
 
     def _check_style(self, pattern: str, style: object) -> None:
@@ -112,6 +145,34 @@ class PlanOptions:
                     f"`{option}` needs fully_shard or replicate, which keep the parameters in a second "
                     "dtype. For tensor parallelism alone, use torch.autocast."
                 )
+
+    def _check_sequences(self) -> None:
+        for option in ("sequence", "context"):
+            if (axis := getattr(self, option)) is not None and self.mesh.resolve(axis)[0] in self.batch_axes:
+                raise ShardingError(
+                    f"The ranks along {option}={axis!r} split one sequence, so they cannot also bring "
+                    "different rows. Give the batch an axis of its own, as in Mesh(dp=2, cp=2)."
+                )
+        if self.sequence is not None and self.sequence in self.data_axes:
+            raise ShardingError(
+                f"sequence={self.sequence!r} goes along the axis of Colwise and Rowwise, which cannot also "
+                "be that of context, fully_shard or replicate. Give each its own axis."
+            )
+
+    def _check_pipeline(self) -> None:
+        if type(self.microbatches) is not int or self.microbatches < 1:
+            raise ShardingError(f"`microbatches` is a number of parts, such as 4, not {self.microbatches!r}.")
+        if (pipeline := self.pipeline) is None:
+            return
+        if not isinstance(pipeline, Pipeline):
+            raise ShardingError(f"`pipeline` takes a pk.Pipeline, such as Pipeline('pp'), not {pipeline!r}.")
+        if self.mesh.resolve(pipeline.axis)[0] in (*self.data_axes, *self.batch_axes, self.sequence):
+            raise ShardingError(
+                f"The ranks along {pipeline.axis!r} hold different stages, so that axis can have no other "
+                "role. Give the pipeline an axis of its own, as in Mesh(pp=2, dp=2)."
+            )
+        if self.microbatches > 1 and pipeline.microbatches not in (None, self.microbatches):
+            raise ShardingError("The plan and its Pipeline have different `microbatches`. Keep one.")
 
     def __hash__(self) -> int:
         values = (getattr(self, option.name) for option in fields(self) if option.compare)

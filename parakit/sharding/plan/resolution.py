@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -12,41 +12,22 @@ from torch.distributed.fsdp import FSDPModule
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.shards import shards_under
-from parakit.geometry.spec import TensorSpec
 from parakit.sharding.plan.adapters import adapter_halves, wrapped_layers
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.blocks import activation_rules
 from parakit.sharding.plan.layers import is_table
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.patterns import modules_by_name, no_match, parameters_by_name, select, unique_names
+from parakit.sharding.plan.placing import Placing
 from parakit.sharding.plan.resolved import Resolved
-from parakit.sharding.plan.rules import LayerRule, Rules, TensorRule
+from parakit.sharding.plan.rules import LayerRule, Rules
+from parakit.sharding.plan.stages import place_stages
 from parakit.sharding.plan.styles import Colwise, Rowwise, Style, Vocabulary
 from parakit.sharding.plan.units import ModuleRule, find_units, has_forward, own_tensors, select_modules
 from parakit.tensors.describe import is_distributed
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-
-
-@dataclass(eq=False)
-class _Placing:
-    """A TensorRule in the making."""
-
-    name: str
-    tensor: Tensor
-    split: Layout
-    layout: Layout
-    owners: list[tuple[nn.Module, str]] = field(default_factory=list)
-    spanned: tuple[str, ...] = ()
-    unit: nn.Module | None = None
-    is_gathered: bool = False
-
-    def rule(self, names: dict[nn.Module, str]) -> TensorRule:
-        owners = tuple((names[module], attribute) for module, attribute in self.owners)
-        spec = TensorSpec(self.tensor.shape, self.tensor.dtype, self.layout)
-        unit = None if self.unit is None else names[self.unit]
-        return TensorRule(owners, spec, self.split, self.spanned, unit, self.is_gathered)
 
 
 def resolve(model: nn.Module, plan: PlanOptions) -> Resolved:
@@ -64,6 +45,7 @@ def resolve(model: nn.Module, plan: PlanOptions) -> Resolved:
     _check_whole_tables(plan, names, styles)
     units = set(_apply_units(model, plan, tensors) if plan.fully_shard or plan.param_dtype else ())
     _check_shared_memory(tensors)
+    stages = place_stages(model, plan, names, tensors)
     styled = activation_rules(model, plan, names, styles, outputs)
     styled |= {half: replace(styled[layer], name=names[half], feeds=None) for half, layer in halves.items()}
     recomputed = _chosen(model, plan.recompute, "recompute")
@@ -82,11 +64,11 @@ def resolve(model: nn.Module, plan: PlanOptions) -> Resolved:
                 is_recomputed=module in recomputed,
             )
         )
-    return Resolved(model, plan, Rules(tuple(layers)), names)
+    return Resolved(model, plan, Rules(tuple(layers), stages), names)
 
 
-def _list_tensors(names: dict[nn.Module, str], whole: Layout) -> list[_Placing]:
-    found: dict[Tensor, _Placing] = {}
+def _list_tensors(names: dict[nn.Module, str], whole: Layout) -> list[Placing]:
+    found: dict[Tensor, Placing] = {}
     for module, module_name in names.items():
         tensors = own_tensors(module)
         is_wrapped = isinstance(module, FSDPModule | nn.parallel.DistributedDataParallel)
@@ -101,7 +83,7 @@ def _list_tensors(names: dict[nn.Module, str], whole: Layout) -> list[_Placing]:
             name = f"{module_name}.{attribute}" if module_name else attribute
             if nn.parameter.is_lazy(tensor):
                 raise ShardingError(f"{name!r} has no shape yet. Run one batch through the lazy model first.")
-            placed = found.setdefault(tensor, _Placing(name, tensor, whole, whole))
+            placed = found.setdefault(tensor, Placing(name, tensor, whole, whole))
             placed.owners.append((module, attribute))
     return list(found.values())
 
@@ -170,7 +152,7 @@ def _match_outputs(plan: PlanOptions, modules: dict[str, nn.Module]) -> dict[nn.
 
 
 def _apply_styles(
-    plan: PlanOptions, names: dict[nn.Module, str], styles: dict[nn.Module, Style], tensors: list[_Placing]
+    plan: PlanOptions, names: dict[nn.Module, str], styles: dict[nn.Module, Style], tensors: list[Placing]
 ) -> None:
     wanted = {module: style.layouts(names[module], module, plan.mesh) for module, style in styles.items()}
     for placed in tensors:
@@ -189,7 +171,7 @@ def _apply_styles(
             placed.spanned = styles[owner].axes(plan.mesh)
 
 
-def _apply_layouts(model: nn.Module, plan: PlanOptions, tensors: list[_Placing]) -> None:
+def _apply_layouts(model: nn.Module, plan: PlanOptions, tensors: list[Placing]) -> None:
     params, claims = parameters_by_name(model), dict[Tensor, tuple[str, Layout]]()
     for pattern, layout in plan.styles.items():
         if isinstance(layout, Layout):
@@ -227,8 +209,8 @@ def _check_whole_tables(
                 raise ShardingError(f"FSDP cannot reduce the sparse gradient of {name!r}. Use sparse=False.")
 
 
-def _check_shared_memory(tensors: list[_Placing]) -> None:
-    first: dict[int, _Placing] = {}
+def _check_shared_memory(tensors: list[Placing]) -> None:
+    first: dict[int, Placing] = {}
     for placed in tensors:
         if placed.tensor.layout == torch.strided and not placed.tensor.is_meta and placed.tensor.numel():
             other = first.setdefault(placed.tensor.data_ptr(), placed)
@@ -254,7 +236,7 @@ def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> set[nn.Module]:
     return select_modules(model, rule, option)
 
 
-def _apply_units(model: nn.Module, plan: PlanOptions, tensors: list[_Placing]) -> list[nn.Module]:
+def _apply_units(model: nn.Module, plan: PlanOptions, tensors: list[Placing]) -> list[nn.Module]:
     # FSDP takes no 0-d parameter, no empty piece, and none that is split along its own axes or several.
     managed = {
         placed.tensor: placed
@@ -288,14 +270,14 @@ def _apply_units(model: nn.Module, plan: PlanOptions, tensors: list[_Placing]) -
     return list(units)
 
 
-def _fills_every_rank(placed: _Placing, plan: PlanOptions) -> bool:
+def _fills_every_rank(placed: Placing, plan: PlanOptions) -> bool:
     if not placed.tensor.numel():
         return False
     filled = len(shards_under(placed.split, tuple(placed.tensor.shape)).boxes) if placed.spanned else 1
     return filled == plan.mesh.axis_size(placed.spanned) or placed.split.mesh != plan.mesh
 
 
-def _join_unit(placed: _Placing, unit: nn.Module, plan: PlanOptions) -> None:
+def _join_unit(placed: Placing, unit: nn.Module, plan: PlanOptions) -> None:
     placed.unit = unit
     if plan.fully_shard is not None:
         rows, *rest = placed.split.dims or ((),)

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import ModelSpecs, TensorSpec
-from parakit.sharding.plan.layers import is_table
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.rules import Rules, TensorRule
 
@@ -74,31 +73,6 @@ class Resolved:
                 members[placed.unit].append(placed)
         return members
 
-    def hooked_axes(self, placed: Placed) -> tuple[str, ...]:
-        """The batch axes over which neither FSDP nor the parameter's own layer reduces its gradient."""
-        covered = (*placed.spanned, *(self.plan.data_axes if placed.unit is not None else ()))
-        return self.real_axes(tuple(axis for axis in self.plan.batch_axes if axis not in covered))
-
-    def layer_scale(self, placed: Placed) -> float:
-        """What a parameter's own layer multiplies by, once it has summed the gradient over its batch axes.
-
-        It takes the mean, and a hook turns that into a sum, so that a penalty on the parameter is counted
-        as that on any other. A table's gradient is too large for another pass over it.
-        """
-        if self.plan.grad_reduce == "sum" and any(is_table(module) for module, _ in placed.owners):
-            return 1.0
-        return 1 / self._batch_size(placed.spanned)
-
-    def hook_scale(self, placed: Placed) -> float:
-        """What the gradient's hook multiplies by, for the plan's mean or sum."""
-        if self.plan.grad_reduce == "mean":
-            return 1 / self._batch_size(self.hooked_axes(placed))
-        averaged = self.plan.data_axes if placed.unit is not None else ()
-        return self._batch_size((*averaged, *(placed.spanned if self.layer_scale(placed) != 1 else ())))
-
-    def _batch_size(self, axes: tuple[str, ...]) -> int:
-        return self.plan.mesh.axis_size([axis for axis in axes if axis in self.plan.batch_axes])
-
     def real_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         """Those that have more than one rank."""
         return tuple(axis for axis in axes if self.plan.mesh.axis_size(axis) > 1)
@@ -114,5 +88,5 @@ class Resolved:
         inner = set(module.modules())
         used = {axis for p in self.placed if any(m in inner for m, _ in p.owners) for axis in p.spanned}
         if self.plan.fully_shard and inner.intersection(self.units) - {module}:
-            used.add(self.plan.fully_shard)
+            used.update(self.plan.shard_axes)
         return tuple(axis for axis in self.plan.mesh.axis_names if axis in used)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
+from parakit.sharding.plan.pipeline import Stage
 from parakit.sharding.plan.styles import Style
 
 # "split" has the whole shape and carries its layout. A "share" is this rank's bare part of it.
@@ -50,6 +51,7 @@ class Rules:
     """A rule for each module, in the model's order. `rules[name]` is that of one."""
 
     layers: tuple[LayerRule, ...]
+    stages: tuple[Stage, ...] = ()
 
     @property
     def tensors(self) -> tuple[TensorRule, ...]:

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 from parakit.sharding.plan.batches import part_of, place_along, take_rows
-from parakit.sharding.plan.sharding_plan import ShardingPlan
+from parakit.sharding.sharding_plan import ShardingPlan
 from parakit.tensors.compat.loaders import LoaderRun
 from parakit.tensors.nested import tensors_in
 

@@ -12,6 +12,7 @@ from parakit.sharding.parallel.activations.tensor import keep_gradient_plain
 from parakit.sharding.parallel.data.buckets import Member
 from parakit.sharding.parallel.data.reducer import Reducer
 from parakit.sharding.parallel.data.usage import Usage
+from parakit.sharding.plan.reductions import hook_scale, hooked_axes
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.stale import mark_gathered
 from parakit.tensors.compat.autograd import hook_accumulation
@@ -53,7 +54,7 @@ def _keep_plain(param: Tensor) -> None:
 
 
 def _member(resolved: Resolved, placed: Placed) -> Member:
-    plan, axes = resolved.plan, set(resolved.hooked_axes(placed))
+    plan, axes = resolved.plan, set(hooked_axes(resolved, placed))
     if placed.unit is None:
         axes.update(set(plan.data_axes).difference(placed.spanned))
         scale = _scale(resolved, placed)
@@ -65,7 +66,7 @@ def _member(resolved: Resolved, placed: Placed) -> Member:
 
 def _scale(resolved: Resolved, placed: Placed) -> int:
     """What turns the mean over the ranks into what the plan asks for."""
-    return round(resolved.hook_scale(placed) * resolved.plan.mesh.axis_size(resolved.hooked_axes(placed)))
+    return round(hook_scale(resolved, placed) * resolved.plan.mesh.axis_size(hooked_axes(resolved, placed)))
 
 
 def _in_order(resolved: Resolved, axes: set[str]) -> tuple[str, ...]:

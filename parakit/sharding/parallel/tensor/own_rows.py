@@ -49,7 +49,7 @@ class OwnRowsLinear:
         return y if bias is None else y + bias.to(y.dtype)
 
     def _piece(self, param: Tensor) -> Tensor:
-        """Its gradient is the mean over the ranks' rows, as `Resolved.layer_scale` says."""
+        """Its gradient is the mean over the ranks' rows, as `layer_scale` says."""
         return working_piece(param, 1 / self._axis.size, self._dtype)
 
     def _count_rows(self, x: Tensor) -> tuple[Tensor, list[int]]:

@@ -31,7 +31,7 @@ class ShardingPlan(PlanOptions):
         mesh: The ranks.
         styles: A style for each pattern of module names, or a Layout for each pattern of parameter names.
             `*` stands for any text, dots included.
-        fully_shard: The axis along which FSDP splits parameters, gradients and optimizer state.
+        fully_shard: The axis, or axes, along which FSDP splits parameters, gradients and optimizer state.
         units: The modules that FSDP gathers one at a time: classes, a size or a predicate. The root is one.
         replicate: A data-parallel axis with whole copies. Beside `fully_shard` it gives HSDP.
         batch: The axes along which ranks bring different inputs. By default, the two above.
@@ -41,6 +41,10 @@ class ShardingPlan(PlanOptions):
         param_dtype: The dtype to gather and compute in, under `fully_shard` or `replicate`.
         reduce_dtype: The dtype to reduce gradients in. By default, `param_dtype`.
         recompute: The modules whose activations are recomputed in the backward pass, chosen as `units` are.
+        sequence: The axis of Colwise and Rowwise, to split the activations between them along the sequence.
+        context: An axis along which activations, attention and the loss are split along the sequence.
+        pipeline: A Pipeline, which gives each rank along its axis some of the model's blocks.
+        microbatches: The parts in which `forward_backward` runs a rank's rows.
         notes: What `auto_plan` left whole, and why. They change nothing.
 
     >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))

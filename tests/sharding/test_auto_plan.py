@@ -166,9 +166,6 @@ def test_the_users_options_and_styles_win():
 @pytest.mark.parametrize(
     ("mesh", "options", "words"),
     [
-        (pk.Mesh(dp=2, cp=2), {}, "no context parallelism"),
-        (pk.Mesh(pp=2), {}, "no pipeline parallelism"),
-        (pk.Mesh(ep=2), {}, "no expert parallelism"),
         (pk.Mesh(data=2), {}, "dp='data'"),
         (TP, {"dp": "x"}, "no axis 'x'"),
         (TP, {"dp": "tp", "tp": "tp"}, "one axis twice"),

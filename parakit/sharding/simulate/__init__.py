@@ -1,0 +1,1 @@
+"""One step on fake tensors, and what it costs on given hardware."""

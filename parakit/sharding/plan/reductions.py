@@ -16,11 +16,13 @@ def layer_scale(resolved: Resolved, placed: Placed) -> float:
     """What a parameter's own layer multiplies by, once it has summed the gradient over its batch axes.
 
     It takes the mean, and a hook turns that into a sum, so that a penalty on the parameter is counted
-    as that on any other. A table's gradient is too large for another pass over it.
+    as that on any other. A table's gradient is too large for another pass over it. Along the context axis
+    it is always the mean.
     """
     if resolved.plan.grad_reduce == "sum" and any(is_table(module) for module, _ in placed.owners):
         return 1.0
-    return 1 / _batch_size(resolved, placed.spanned)
+    context = resolved.plan.context if resolved.plan.context in placed.spanned else None
+    return 1 / (_batch_size(resolved, placed.spanned) * resolved.plan.mesh.axis_size(context))
 
 
 def hook_scale(resolved: Resolved, placed: Placed) -> float:
@@ -32,4 +34,4 @@ def hook_scale(resolved: Resolved, placed: Placed) -> float:
 
 
 def _batch_size(resolved: Resolved, axes: tuple[str, ...]) -> int:
-    return resolved.plan.mesh.axis_size([axis for axis in axes if axis in resolved.plan.batch_axes])
+    return resolved.plan.mesh.axis_size([axis for axis in resolved.plan.batch_axes if axis in axes])

@@ -15,6 +15,7 @@ from parakit.geometry.shards import shards_under
 from parakit.sharding.plan.adapters import adapter_halves, wrapped_layers
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.blocks import activation_rules
+from parakit.sharding.plan.data_meshes import data_mesh
 from parakit.sharding.plan.layers import is_table
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.patterns import modules_by_name, no_match, parameters_by_name, select, unique_names
@@ -154,6 +155,12 @@ def _match_outputs(plan: PlanOptions, modules: dict[str, nn.Module]) -> dict[nn.
 def _apply_styles(
     plan: PlanOptions, names: dict[nn.Module, str], styles: dict[nn.Module, Style], tensors: list[Placing]
 ) -> None:
+    for module, style in styles.items():
+        if plan.context in style.axes(plan.mesh) and plan.mesh.axis_size(plan.context) > 1:
+            raise ShardingError(
+                f"Cannot give {names[module]!r} {style}: the ranks along context={plan.context!r} hold "
+                "different tokens of a sequence. Split it along another axis, or leave it to fully_shard."
+            )
     wanted = {module: style.layouts(names[module], module, plan.mesh) for module, style in styles.items()}
     for placed in tensors:
         layouts = {f"{names[m]}.{key}": wanted.get(m, {}).get(key, placed.split) for m, key in placed.owners}
@@ -278,9 +285,8 @@ def _fills_every_rank(placed: Placing, plan: PlanOptions) -> bool:
 
 
 def _join_unit(placed: Placing, unit: nn.Module, plan: PlanOptions) -> None:
-    placed.unit = unit
-    if plan.fully_shard is not None:
-        rows, *rest = placed.split.dims or ((),)
+    data, (rows, *rest) = data_mesh(plan), placed.split.dims or ((),)
+    if data.shard is not None:
         # Inside an axis of one rank is the same as outside it, and torch records the latter.
-        nested = (*rows, plan.fully_shard) if plan.mesh.axis_size(rows) > 1 else (plan.fully_shard, *rows)
-        placed.layout = Layout(plan.mesh, nested, *rest)
+        rows = (*rows, data.shard) if plan.mesh.axis_size(rows) > 1 else (data.shard, *rows)
+    placed.unit, placed.layout = unit, Layout(data.mesh, rows, *rest)

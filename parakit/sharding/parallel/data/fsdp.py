@@ -11,12 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from parakit.errors import ShardingError
-from parakit.sharding.plan.resolved import Resolved
+from parakit.geometry.layout import Layout
+from parakit.geometry.mesh import Mesh
+from parakit.geometry.spec import TensorSpec
+from parakit.sharding.plan.data_meshes import data_mesh
+from parakit.sharding.plan.options import PlanOptions
+from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.autograd import is_view
+from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.compat.fsdp import hook_as_output, replicate_unit
+from parakit.tensors.dtensor import from_local
 from parakit.tensors.groups import device_mesh
 from parakit.tensors.nested import apply_to_tensors
 
@@ -27,16 +35,11 @@ _DEPTH = 8
 def apply_fsdp(resolved: Resolved) -> None:
     """Makes the plan's units FSDP modules."""
     plan, model = resolved.plan, resolved.model
-    options: dict[str, Any] = {
-        "mesh": device_mesh(plan.mesh, plan.data_axes),
-        "mp_policy": MixedPrecisionPolicy(plan.param_dtype, plan.reduce_dtype),
-    }
     members = resolved.parameters_by_unit()
     # Parents first, with the parameters looked up afresh: in the other order, ties are silently lost.
     for unit in resolved.units:
         unit.register_forward_hook(_prepare_output)
-        others = set(unit.parameters()) - {placed.current() for placed in members[unit]}
-        (fully_shard if plan.fully_shard else replicate_unit)(unit, ignored_params=others, **options)
+        _make_unit(unit, members[unit], plan)
     # FSDP keeps the root gathered from its forward to its backward. If no backward comes, those copies
     # would show in parameters(), and would hide later updates from the next forward.
     model.register_forward_pre_hook(_reshard, prepend=True)
@@ -46,6 +49,27 @@ def apply_fsdp(resolved: Resolved) -> None:
     for module in model.modules():
         if not of_root.isdisjoint(module.parameters()):
             vars(module)["zero_grad"] = partial(_zero_grad, module)
+
+
+def _make_unit(unit: nn.Module, members: list[Placed], plan: PlanOptions) -> None:
+    data = data_mesh(plan)
+    mesh = members[0].layout.mesh if members else data.mesh
+    for placed in members:
+        _move_to(mesh, placed)
+    (replicate_unit if data.shard is None else fully_shard)(
+        unit,
+        mesh=device_mesh(mesh, data.axes),
+        mp_policy=MixedPrecisionPolicy(plan.param_dtype, plan.reduce_dtype),
+        ignored_params=set(unit.parameters()) - {placed.current() for placed in members},
+    )
+
+
+def _move_to(mesh: Mesh, placed: Placed) -> None:
+    """FSDP joins its mesh with that of a split parameter, so both must be slices of one."""
+    if isinstance(param := placed.current(), DTensor) and placed.split.mesh != mesh:
+        spec = TensorSpec(param.shape, param.dtype, Layout(mesh, *placed.split.dims))
+        moved = from_local(local_tensor(param).detach(), spec, axes=placed.spanned)
+        placed.install(nn.Parameter(moved, param.requires_grad))
 
 
 @torch.compiler.disable

@@ -80,7 +80,7 @@ def _can_train(placed: Placed) -> bool:
 def _watch_units(resolved: Resolved) -> None:
     plan, usage = resolved.plan, None
     indices = {subject: index for index, subject in enumerate([*resolved.placed, *resolved.units])}
-    if batch := resolved.real_axes(plan.batch_axes):
+    if batch := resolved.real_axes(_in_order(resolved, {*plan.batch_axes, *plan.mesh.resolve(plan.context)})):
         names = [placed.name for placed in resolved.placed] + [
             resolved.names[unit] for unit in resolved.units
         ]

@@ -13,6 +13,7 @@ import fsspec
 import pytest
 import torch.distributed as dist
 
+from parakit.checkpoint.io.streams import Extents
 from tests.checkpoint import s3_server
 
 _PAGE_KEYS = 1000
@@ -122,12 +123,14 @@ class Store(http.server.ThreadingHTTPServer):
             return 204, b""
         if key not in self.objects:
             return _error(404, "NoSuchKey")
-        data = memoryview(self.objects[key])
+        data = self.objects[key]
         if "Range" in headers:
             first, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
             if first >= len(data):
                 return _error(416, "InvalidRange")
             data = data[first : last + 1]
+        elif method == "GET":
+            data = data[:]
         self.sent += [len(data)] * (method == "GET")
         return 206 if "Range" in headers else 200, data
 
@@ -139,7 +142,7 @@ class Store(http.server.ThreadingHTTPServer):
         if method == "POST":
             if any(len(part) < _SMALLEST_PART for part in parts[:-1]):
                 return _error(400, "EntityTooSmall")
-            self.objects[key] = b"".join(parts)
+            self.objects[key] = _Parts(parts) if self.bytes_per_second else b"".join(parts)
         return 200, b"<Result></Result>"
 
     def _listing(self, query):
@@ -161,6 +164,20 @@ class Store(http.server.ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
+
+
+class _Parts:
+    """An object left in its parts. Joining a gigabyte takes seconds, which S3 does not spend."""
+
+    def __init__(self, parts):
+        self._parts, self._extents = parts, Extents(map(len, parts))
+
+    def __len__(self):
+        return self._extents.nbytes
+
+    def __getitem__(self, wanted):
+        pieces = self._extents.within(*wanted.indices(len(self))[:2])
+        return b"".join(memoryview(self._parts[index])[start:stop] for index, start, stop in pieces)
 
 
 def _error(status, code):

@@ -204,3 +204,10 @@ def test_a_failed_kernel_frees_the_other_ranks(ranks):
     with pytest.raises(pk.RankError, match=r"device-side assert|GPU has failed") as caught:
         ranks.execute("y = x[torch.tensor([5 * rank], device=device)]; dist.all_reduce(y); y.item()")
     assert caught.value.needs_restart
+
+
+@pytest.mark.gpu
+def test_ranks_start_after_the_caller_has_used_cuda():
+    torch.ones(1, device="cuda")
+    with pk.Cluster(2, share_gpu=True) as cluster:
+        assert cluster.pull("torch.ones(1, device=device).sum().item()") == [1, 1]

@@ -19,6 +19,7 @@ from parakit.checkpoint.io.windows import (
     Window,
     batches_of,
     carry_out,
+    widened,
     windows_of,
     windows_to_check,
 )
@@ -167,6 +168,8 @@ class Fetching:
         """Checks one stripe and puts it in place, from these parts or else from its file."""
         if parts is None and not self._storage.is_local:
             parts = self.get(stripe, stripe.ranges())
+        if parts is None:
+            stripe = stripe._replace(windows=widened(stripe.windows))
         self._carry_out(
             stripe, stripe.reader.read_into if parts is None else _from(parts), progress, on_fault
         )

@@ -13,6 +13,7 @@ import torch
 from parakit.checkpoint.io import bounce
 from parakit.checkpoint.io.fetching import Sink, bytes_of, raw_dtype
 from parakit.checkpoint.io.streams import Batches, batched
+from parakit.checkpoint.io.windows import DeviceSink
 
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
@@ -60,11 +61,11 @@ class Sinks:
     def into(self, tensor: torch.Tensor, saved_dtype: str) -> Sink:
         if is_plain_memory(tensor) and tensor.dtype is getattr(torch, saved_dtype):
             return as_raw(tensor)
+        if tensor.is_cpu:
+            return _CopyingSink(tensor.detach(), saved_dtype, None)
         if tensor.is_cuda:  # Work that is queued may still read it.
             torch.cuda.current_stream(tensor.device).synchronize()
-        return _CopyingSink(
-            tensor.detach(), saved_dtype, None if tensor.is_cpu else self._idle[tensor.device]
-        )
+        return _UploadingSink(tensor.detach(), saved_dtype, self._idle[tensor.device])
 
     def __enter__(self) -> Sinks:
         return self
@@ -93,3 +94,7 @@ class _CopyingSink:
                 buffers.upload(target, raw, getattr(torch, self._saved_dtype))
             finally:
                 self._idle.append(buffers)
+
+
+class _UploadingSink(_CopyingSink, DeviceSink):
+    pass

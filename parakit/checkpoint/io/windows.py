@@ -19,6 +19,8 @@ from parakit.planning.load_plan import LoadPlan, Read
 
 WINDOW = 1 << 20
 """Bytes moved at a time: few enough to be hashed while in cache, and a whole number of checksum blocks."""
+DEVICE_WINDOW = 4 << 20
+"""The same for a GPU, where the Python around each copy costs more than the cache saves."""
 
 _RAW_DTYPES = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
 _WORTH_READING_IN_PLACE = 32 << 10
@@ -42,6 +44,10 @@ class Sink(Protocol):
     """Takes raw elements for a target shard. A numpy array is the simplest one."""
 
     def __setitem__(self, index: Any, values: np.ndarray, /) -> None: ...
+
+
+class DeviceSink:
+    """A Sink that is not in host memory."""
 
 
 class Fetch(NamedTuple):
@@ -119,6 +125,19 @@ def windows_to_check(place: Place, name: str, nbytes: int) -> list[Window]:
     return [Window(place.offset + a, a, b, name, place.sums, block) for a, b in _on_grid([(0, nbytes)])]
 
 
+def widened(windows: list[Window]) -> list[Window]:
+    """The same bytes, with neighbours that go to one place on a device joined."""
+    joined: list[Window] = []
+    for window in windows:
+        last = joined[-1] if joined and isinstance(window.sink, DeviceSink) else None
+        is_next = last and last.sink is window.sink and (last.cut, last.end) == (window.cut, window.offset)
+        if last and is_next and last.stop == window.start and window.stop - last.start <= DEVICE_WINDOW:
+            joined[-1] = last._replace(stop=window.stop)
+        else:
+            joined.append(window)
+    return joined
+
+
 def batches_of(windows: list[Window]) -> Iterator[list[Window]]:
     """Windows that one read can fetch: small ones that follow each other without a gap, or else just one."""
     batch, first, end = list[Window](), 0, -1
@@ -155,7 +174,7 @@ def _scratch() -> memoryview:
         return _thread.scratch
     except AttributeError:
         # Aligned: on some CPUs, a copy to 16 bytes past a page boundary is three times slower.
-        _thread.scratch = memoryview(mmap.mmap(-1, WINDOW, flags=mmap.MAP_PRIVATE))
+        _thread.scratch = memoryview(mmap.mmap(-1, DEVICE_WINDOW, flags=mmap.MAP_PRIVATE))
         return _thread.scratch
 
 

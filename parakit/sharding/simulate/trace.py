@@ -22,11 +22,13 @@ class Compute(NamedTuple):
     flops: (
         int  # As torch's FlopCounterMode counts them: none for elementwise work, and no discount for a mask.
     )
-    bytes: int  # Read and written.
+    bytes: int  # Those that it reads and writes.
     dtype: str
     module: str  # With repeats folded, as in "layers.*.mlp".
     is_causal: bool = False  # Of attention, whose kernel then skips about half of `flops`.
     is_recomputed: bool = False
+    shapes: tuple[tuple[int, ...], ...] = ()  # Of the inputs of a matmul or of attention.
+    calls: int = 1  # The host's dispatches: this one, and the views and allocations since the last kernel.
 
 
 class Collective(NamedTuple):
@@ -84,7 +86,7 @@ class RankTrace:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """A step on a whole mesh: one RankTrace, or one for each position along a pipeline's axis, in order."""
+    """A step on a whole mesh: `ranks` has one RankTrace, or one for each position of a pipeline, in order."""
 
     mesh: Mesh
     device: Device  # Whose kernels ran. Nothing else about the hardware changes a trace.
@@ -92,3 +94,4 @@ class Trace:
     rows: int  # Of the global batch.
     tokens: int  # Its rows times their length, if it holds ids. Otherwise its rows.
     assumptions: tuple[str, ...]
+    others: tuple[RankTrace, ...] = ()  # Ranks with fewer rows or smaller pieces than those above.

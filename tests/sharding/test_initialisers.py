@@ -43,6 +43,22 @@ class Small(nn.Module):
         return self.head(self.embed(ids))
 
 
+class Written(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(64, 64)
+        self.start()
+
+    def start(self):
+        self.inner.weight.data.uniform_(-0.001, 0.001)
+
+
+class SmallThroughData(Small):
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear | nn.Embedding):
+            module.weight.data.normal_(std=0.01)
+
+
 def llama(**options):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=96, **sizes, **options))
@@ -95,6 +111,7 @@ RIGHT = {
     "a new head": partial(changed, llama, "lm_head", lambda _: nn.Linear(64, 32)),
     "a model within a model": lambda: nn.Sequential(llama(), nn.Linear(64, 64)),
     "_init_weights over a tie": Small,
+    "_init_weights that writes through .data": SmallThroughData,
     "a layer added after _init_weights": partial(changed, Small, "extra", lambda _: nn.Linear(64, 64)),
     "copied layers": lambda: nn.TransformerEncoder(
         nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), 2
@@ -103,6 +120,7 @@ RIGHT = {
 }
 REFUSED = {
     "either may have made it": tied,
+    "constructor of Written writes through `.data`": Written,
     "'1.weight': code other than": partial(zeroed_by_hand, two_layers, "1.weight"),
     "'lm_head.weight': code other than": partial(zeroed_by_hand, llama, "lm_head.weight"),
     "not made by its Linear": partial(changed, two_layers, "1.weight", lambda old: nn.Parameter(old * 0)),

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dis
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,6 +23,8 @@ Step = Callable[[], Any]
 
 # Under these names, peft's and torch's wrappers keep the module that they stand in for.
 _ORIGINALS = {"base_layer", "original_module", *WRAPPER_NAMES}
+_LIBRARIES = {"torch", "transformers", "peft", "builtins"}
+_RERUN = {"reset_parameters", "_reset_parameters", "_init_weights"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,9 @@ class Build:
         if owner in self._adapters:
             return _adapter_recipe(self._adapters[owner], own, self.paths[owner])
         path = self.paths[owner]
+        kinds: list[Any] = [type(module) for module in path if self._compares]
+        if writer := next(filter(_writes_through_data, kinds), None):
+            return Recipe(doubt=f"the constructor of {writer.__name__} writes through `.data`")
         # Parents come last, as in Module.apply: they may rescale the weights of their children.
         around = list(reversed(path)) if self._compares else [owner]
         is_declared = owner in self._declared
@@ -157,6 +165,31 @@ def _adapter_recipe(layer: Any, own: tuple[Step, ...], path: Path) -> Recipe:
         return Recipe(doubt="it is in an adapter other than plain LoRA with a random or zero start")
     later = tuple(partial(layer.reset_lora_parameters, name, way) for name, way in ways.items())
     return Recipe(own, later, is_adapter=True)
+
+
+@cache
+def _writes_through_data(kind: type) -> bool:
+    """Whether a user's constructor, or a method that it calls, does. A meta tensor keeps no trace of it."""
+    written = [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in _LIBRARIES]
+    methods = [
+        (name, inspect.unwrap(f))
+        for each in written
+        for name, f in vars(each).items()
+        if inspect.isfunction(f)
+    ]
+    waiting, seen = [f.__code__ for name, f in methods if name == "__init__"], set(_RERUN)
+    while waiting:
+        code = waiting.pop()
+        names = [each.argval if each.opcode in dis.hasname else "" for each in dis.get_instructions(code)]
+        for first, second in itertools.pairwise(names):
+            if (first in ("weight", "bias") and second == "data") or (
+                first == "data" and second.endswith("_")
+            ):
+                return True
+        waiting += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        waiting += [f.__code__ for name, f in methods if name in code.co_names and name not in seen]
+        seen.update(code.co_names)
+    return False
 
 
 def _for_each_module(holder: Any) -> Callable[[nn.Module], Any]:

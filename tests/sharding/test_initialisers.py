@@ -43,7 +43,7 @@ class Small(nn.Module):
         return self.head(self.embed(ids))
 
 
-class Written(nn.Module):
+class Written(nn.Sequential):
     def __init__(self):
         super().__init__()
         self.inner = nn.Linear(64, 64)

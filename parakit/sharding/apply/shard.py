@@ -139,8 +139,11 @@ def _place_tensors(resolved: Resolved, pieces: dict[Placed, Tensor]) -> None:
             placed.install(as_kind_of(placed, _stand_in(placed, plan.mesh)))
     if resolved.units:
         apply_fsdp(resolved)
-    for module in resolved.names:
-        mark(module, plan)
+    for module, rule in resolved.layers.items():
+        # One without tensors, such as an activation, may be shared by every model of the process.
+        is_changed = rule.style is not None or rule.output is not None or rule.is_recomputed
+        if module is resolved.model or is_changed or [*module.parameters(), *module.buffers()]:
+            mark(module, plan)
     for placed in resolved.placed:
         old, piece = placed.tensor, pieces.pop(placed)
         if placed.current() is old and not old.is_meta:

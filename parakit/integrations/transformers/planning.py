@@ -35,11 +35,13 @@ def auto_plan(
     """An ordinary ShardingPlan for a model on a mesh. It needs no process, and the model may be on meta.
 
     The axis named "dp" gets FSDP, with each repeated block as a unit; "rep" holds whole copies; "tp" splits
-    attention, MLPs and the vocabulary. The keywords give those roles to axes with other names. Layers are
-    split as a transformers model declares, and otherwise as their sizes suggest. The plan's `notes` say
-    what was left whole, and why.
+    attention, MLPs and the vocabulary; "cp" splits the sequence; "pp" holds a pipeline's stages; "ep" spreads
+    the experts. FSDP splits parameters along "cp" and "ep" too. The keywords give those roles to axes with
+    other names. Layers and experts are split as a transformers model declares, and otherwise as their sizes
+    and names suggest. The plan's `notes` say what was left whole, and why.
 
-    `options` are those of ShardingPlan, and win over what is found. `styles` adds to the found ones.
+    `options` are those of ShardingPlan, and win over what is found: `sequence="tp"` asks for sequence
+    parallelism, and `pipeline=pk.Pipeline("pp", ...)` chooses a schedule. `styles` adds to the found ones.
     For a model that is already sharded on this mesh, it returns the plan that was applied.
 
     >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
@@ -59,7 +61,30 @@ def auto_plan(
         return applied
     roles = assign_roles(mesh, {"dp": dp, "rep": rep, "tp": tp, "cp": cp, "pp": pp, "ep": ep}, options)
     declared = _declared_groups(model, roles["tp"]) if roles["tp"] else []
-    return plan_for(model, mesh, roles, declared, options)
+    return plan_for(model, mesh, roles, declared, _declared_experts(model) if roles["ep"] else (), options)
+
+
+def _declared_experts(model: nn.Module) -> set[str]:
+    """The modules whose parameters `ep_plan`s name."""
+    modules = modules_by_name(model)
+    declaring: dict[str, Any] = {name: m for name, m in modules.items() if hasattr(type(m), "ep_plan")}
+    holders = {
+        owner: {
+            key.rpartition(".")[0] for key, word in (module.ep_plan or {}).items() if word == "grouped_gemm"
+        }
+        for owner, module in declaring.items()
+    }
+    return {
+        name
+        for name in modules
+        for owner in parents(name)
+        if owner in holders and _as_declared(name, owner) in holders[owner]
+    }
+
+
+def _as_declared(name: str, owner: str) -> str:
+    """A module's name as the plans of a model around it write it."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name.removeprefix(f"{owner}.") if owner else name)
 
 
 def _declared_groups(model: nn.Module, axis: str) -> list[Group]:
@@ -72,8 +97,7 @@ def _declared_groups(model: nn.Module, axis: str) -> list[Group]:
     holders: dict[str, dict[str, str]] = {}
     for name in layers:
         for owner in (parent for parent in parents(name) if parent in plans):
-            inner = name.removeprefix(f"{owner}.") if owner else name
-            word = plans[owner].get(re.sub(r"(?<![^.])\d+(?![^.])", "*", inner), "")
+            word = plans[owner].get(_as_declared(name, owner), "")
             if "colwise" in word or "rowwise" in word:
                 holders.setdefault(next(parents(name)), {})[name] = word
     return [_as_group(words, layers, axis) for words in holders.values()]

@@ -14,9 +14,11 @@ from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.planning.dry_run import fold_name
 from parakit.sharding.auto.blocks import odd_dtypes, repeated_blocks, unit_rule
-from parakit.sharding.auto.layers import Group, pairs, parents, splittable_layers, vocabularies
+from parakit.sharding.auto.experts import find_experts
+from parakit.sharding.auto.layers import Group, base_layer, pairs, parents, splittable_layers, vocabularies
 from parakit.sharding.auto.roles import role_options
 from parakit.sharding.plan.patterns import modules_by_name, parameters_by_name, select
+from parakit.sharding.plan.styles import Expertwise
 from parakit.sharding.sharding_plan import ShardingPlan
 
 Value = TypeVar("Value")
@@ -29,6 +31,7 @@ def plan_for(
     mesh: Mesh,
     roles: Mapping[str, str | None],
     declared: list[Group],
+    declared_experts: Collection[str],
     options: Mapping[str, Any],
 ) -> ShardingPlan:
     """A plan that resolves for this model. `options` are ShardingPlan's, and win over what is found."""
@@ -37,16 +40,76 @@ def plan_for(
     data = role_options(mesh, roles)
     if data["fully_shard"] or data["replicate"] or options.get("fully_shard"):
         data["units"] = unit_rule(modules, blocks)
-    plan = _with_one_dtype_a_unit(ShardingPlan(mesh, **{**data, **options}), model)
-    axis = roles["tp"]
-    if axis is None or mesh.axis_size(axis) == 1:
+    plan, notes = ShardingPlan(mesh, **{**data, **options}), list[str]()
+    if roles["ep"] is not None and mesh.axis_size(roles["ep"]) > 1:
+        plan, notes = _with_experts(plan, model, roles, find_experts(modules, declared_experts))
+    experts = _within_experts(plan, modules)
+    plan = _with_one_dtype_a_unit(plan, model, experts)
+    explained: set[str] | None = None
+    if roles["tp"] is not None and mesh.axis_size(roles["tp"]) > 1:
+        plan, more, explained = _with_split_layers(plan, model, roles["tp"], declared, experts)
+        notes += more
+    else:
         plan.resolve(model)
-        return plan
+    if notes:
+        warnings.warn("\n".join(notes), stacklevel=3)
+    if explained is not None and (rest := _other_weights(model, explained)):
+        notes.append(
+            f"Left {_listed(rest)} whole along {roles['tp']!r}: no Colwise and Rowwise pair includes them."
+        )
+    return replace(plan, notes=(*plan.notes, *notes))
 
-    layers = splittable_layers(modules)
+
+def _with_experts(
+    plan: ShardingPlan, model: nn.Module, roles: Mapping[str, str | None], found: Mapping[str, nn.Module]
+) -> tuple[ShardingPlan, list[str]]:
+    """Spreads each kind of experts over the tensor axis too where it can, so that no rank has a copy."""
+    ep, tp, modules = roles["ep"], roles["tp"], modules_by_name(model)
+    assert ep is not None
+    choices = [Expertwise((ep, tp))] if tp is not None and plan.mesh.axis_size(tp) > 1 else []
+    named = {name for pattern in plan.styles for name in select(pattern, modules)}
+    kinds: dict[tuple[str, int], list[str]] = {}
+    for name, module in found.items():
+        if name not in named:
+            kinds.setdefault((fold_name(name), sum(p.numel() for p in module.parameters())), []).append(name)
+    given, notes = plan.styles, []
+    # The experts alone are on trial here: the layers that other options need are not split yet.
+    trial = ShardingPlan(plan.mesh, batch=plan.batch_axes)
+    for names in kinds.values():
+        for style in (*choices, Expertwise(ep)):
+            styles = _as_patterns(dict.fromkeys(names, style), modules)
+            if not (reason := _refusal(replace(trial, styles={**styles, **given}), model)):
+                given = {**styles, **given}
+                break
+        else:
+            notes.append(f"Left {_listed(names)} to FSDP. {reason}")
+    if not notes and not any(isinstance(style, Expertwise) for style in given.values()):
+        notes.append(f"Found no experts, so {ep!r} is one more axis of FSDP. Name them with pk.Expertwise.")
+    return replace(plan, styles=given), notes
+
+
+def _within_experts(plan: ShardingPlan, modules: Mapping[str, nn.Module]) -> dict[str, Expertwise]:
+    """The modules that an Expertwise style takes, and those in them, each with that style."""
+    tops = {
+        name: style
+        for pattern, style in plan.styles.items()
+        if isinstance(style, Expertwise)
+        for name, module in select(pattern, modules).items()
+        if style.suits(base_layer(module))
+    }
+    return {name: tops[top] for name in modules for top in (name, *parents(name)) if top in tops}
+
+
+def _with_split_layers(
+    plan: ShardingPlan, model: nn.Module, axis: str, declared: list[Group], experts: Mapping[str, Expertwise]
+) -> tuple[ShardingPlan, list[str], set[str]]:
+    """The plan with tensor parallelism, its warnings, and the layers that are accounted for."""
+    modules = modules_by_name(model)
+    blocks = repeated_blocks(modules)
+    layers = {name: layer for name, layer in splittable_layers(modules).items() if name not in experts}
     groups = vocabularies(layers, axis)
     vocabulary = {name for group in groups for name in group}
-    groups += [group for group in declared if vocabulary.isdisjoint(group)]
+    groups += [group for group in declared if vocabulary.isdisjoint(group) and group.keys() <= layers.keys()]
     groups += pairs(_open_layers(layers, groups, modules, blocks), blocks, axis)
     given = _named_by(plan, model, layers)
     groups = [group for group in groups if given.isdisjoint(group)]
@@ -68,12 +131,8 @@ def plan_for(
     notes = [f"Left {_listed(names)} whole. {reason}" for reason, names in refused.items()]
     if not groups and not given:
         notes.append(f"Nothing is split along {axis!r}, so its ranks repeat each other's work.")
-    if notes:
-        warnings.warn("\n".join(notes), stacklevel=3)
-    explained = {name for names in (*groups, *refused.values(), given) for name in names}
-    if rest := _other_weights(model, explained):
-        notes.append(f"Left {_listed(rest)} whole along {axis!r}: no Colwise and Rowwise pair includes them.")
-    return replace(found, notes=(*found.notes, *notes))
+    spread = [name for name, style in experts.items() if axis in style.axes(plan.mesh)]
+    return found, notes, {name for names in (*groups, *refused.values(), given, spread) for name in names}
 
 
 def _open_layers(
@@ -92,12 +151,13 @@ def _open_layers(
     return {name: m for name, m in layers.items() if name not in taken and closed.isdisjoint(parents(name))}
 
 
-def _with_one_dtype_a_unit(plan: ShardingPlan, model: nn.Module) -> ShardingPlan:
+def _with_one_dtype_a_unit(plan: ShardingPlan, model: nn.Module, experts: Collection[str]) -> ShardingPlan:
     """Takes a unit's few parameters of another dtype out of FSDP, by giving them a Layout of their own."""
     if not plan.data_axes or not (odd := odd_dtypes(model, plan.units)):
         return plan
     params, layout = parameters_by_name(model), Layout(plan.mesh, plan.data_axes[-1])
-    styles = _as_patterns({name: layout for name, param in params.items() if param in odd}, params)
+    names = [name for name, param in params.items() if param in odd and next(parents(name)) not in experts]
+    styles = _as_patterns(dict.fromkeys(names, layout), params)
     return replace(plan, styles={**styles, **plan.styles})
 
 

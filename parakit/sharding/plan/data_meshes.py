@@ -27,12 +27,15 @@ class DataMesh:
         return tuple(axis for axis in (self.replica, self.shard) if axis is not None)
 
 
-def data_mesh(plan: PlanOptions, without: Collection[str] = ()) -> DataMesh:
-    """For the parameters of a unit. `without` are data axes along which their style has split them."""
+def data_mesh(plan: PlanOptions, without: Collection[str] = (), mesh: Mesh | None = None) -> DataMesh:
+    """For the parameters of a unit. `without` are data axes along which their style has split them.
+
+    `mesh` is the part of the plan's mesh that holds them, if that is not all of it.
+    """
     replicas, shards = (
         tuple(a for a in axes if a not in without) for axes in (plan.replica_axes, plan.shard_axes)
     )
-    mesh, replica = _merge(plan.mesh, replicas)
+    mesh, replica = _merge(mesh or plan.mesh, replicas)
     mesh, shard = _merge(mesh, shards)
     return DataMesh(mesh, replica, shard)
 

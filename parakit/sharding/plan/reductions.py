@@ -33,5 +33,10 @@ def hook_scale(resolved: Resolved, placed: Placed) -> float:
     return _batch_size(resolved, (*averaged, *(placed.spanned if layer_scale(resolved, placed) != 1 else ())))
 
 
+def mean_scale(resolved: Resolved, placed: Placed) -> int:
+    """What turns the mean over the ranks into what the plan asks for."""
+    return round(hook_scale(resolved, placed) * resolved.plan.mesh.axis_size(hooked_axes(resolved, placed)))
+
+
 def _batch_size(resolved: Resolved, axes: tuple[str, ...]) -> int:
     return resolved.plan.mesh.axis_size([axis for axis in resolved.plan.batch_axes if axis in axes])

@@ -16,6 +16,7 @@ from parakit.sharding.plan.adapters import adapter_halves, wrapped_layers
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.blocks import activation_rules
 from parakit.sharding.plan.data_meshes import data_mesh
+from parakit.sharding.plan.experts import expert_layers, join_expert_units, lift_recomputed, place_experts
 from parakit.sharding.plan.layers import is_table
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.patterns import modules_by_name, no_match, parameters_by_name, select, unique_names
@@ -43,13 +44,19 @@ def resolve(model: nn.Module, plan: PlanOptions) -> Resolved:
     every_style = styles | {half: styles[layer] for half, layer in halves.items()}
     _apply_styles(plan, names, every_style, tensors)
     _apply_layouts(model, plan, tensors)
+    experts = expert_layers(model, styles)
+    parts = place_experts(experts, plan, names, styles, tensors)
     _check_whole_tables(plan, names, styles)
-    units = set(_apply_units(model, plan, tensors) if plan.fully_shard or plan.param_dtype else ())
+    units = set[nn.Module]()
+    if plan.fully_shard or plan.param_dtype:
+        remote = {module for layer in experts for module in layer.within}
+        units.update(_apply_units(model, plan, [placed for placed in tensors if placed not in parts], remote))
+        units.update(join_expert_units(parts, plan, model) if units else ())
     _check_shared_memory(tensors)
     stages = place_stages(model, plan, names, tensors)
     styled = activation_rules(model, plan, names, styles, outputs)
     styled |= {half: replace(styled[layer], name=names[half], feeds=None) for half, layer in halves.items()}
-    recomputed = _chosen(model, plan.recompute, "recompute")
+    recomputed = lift_recomputed(experts, _chosen(model, plan.recompute, "recompute"))
 
     by_tensor = {placing.tensor: placing.rule(names) for placing in tensors}
     layers = []
@@ -243,7 +250,9 @@ def _chosen(model: nn.Module, rule: ModuleRule, option: str) -> set[nn.Module]:
     return select_modules(model, rule, option)
 
 
-def _apply_units(model: nn.Module, plan: PlanOptions, tensors: list[Placing]) -> list[nn.Module]:
+def _apply_units(
+    model: nn.Module, plan: PlanOptions, tensors: list[Placing], experts: set[nn.Module]
+) -> list[nn.Module]:
     # FSDP takes no 0-d parameter, no empty piece, and none that is split along its own axes or several.
     managed = {
         placed.tensor: placed
@@ -263,7 +272,9 @@ def _apply_units(model: nn.Module, plan: PlanOptions, tensors: list[Placing]) ->
         )
     if isinstance(plan.units, tuple):
         _chosen(model, plan.units, "units")
-    units = find_units(model, plan.units, ignored_params=[p for p in model.parameters() if p not in managed])
+    ignored = {param for param in model.parameters() if param not in managed}
+    chosen = select_modules(model, plan.units, "units", experts, ignored)
+    units = find_units(model, chosen.__contains__, ignored_params=ignored)
     for module, unit in units.items():
         trained = {param.dtype: managed[param].name for param in unit.params if param.requires_grad}
         if len(trained) > 1:

@@ -12,7 +12,8 @@ from parakit.errors import ShardingError
 from parakit.geometry.box import whole_numbers
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
-from parakit.geometry.text import format_ranks
+from parakit.geometry.text import format_count, format_ranks
+from parakit.sharding.plan.expert_kinds import expert_count, expert_obstacle, is_listed, is_stacked
 from parakit.sharding.plan.layers import (
     is_linear,
     is_table,
@@ -222,3 +223,64 @@ class Tablewise(Style):
 
     def __repr__(self) -> str:
         return f"Tablewise({self.rank})"
+
+
+@dataclass(frozen=True, repr=False)
+class Expertwise(Style):
+    """Gives each rank along an axis some of a layer's experts. Tokens travel to them by all-to-all.
+
+    It goes on a ModuleList or ModuleDict of experts, or on a module that stacks them along dim 0 of its
+    parameters, as transformers does. That module's forward takes the tokens, the experts chosen for each and
+    their weights, and returns for each token the sum of what each of its choices gives alone.
+
+    Args:
+        axis: The mesh axis, or several, such as ("ep", "tp").
+
+    >>> model = torch.nn.Module()
+    >>> model.experts = torch.nn.ModuleDict({"a": torch.nn.Linear(4, 4), "b": torch.nn.Linear(4, 4)})
+    >>> plan = pk.ShardingPlan(pk.Mesh(ep=2), {"*.experts": pk.Expertwise("ep")}, batch="ep")
+    >>> plan.specs(torch.nn.Sequential(model))["0.experts.b.weight"].layout
+    Layout(Mesh(ep=1).with_ranks([1]))
+    """
+
+    axis: str | tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        axes = tuple(self.axis) if isinstance(self.axis, tuple | list) else (self.axis,)
+        if not axes or not all(isinstance(axis, str) for axis in axes):
+            raise ShardingError(
+                f"Expertwise needs the name of a mesh axis, as in Expertwise('ep'), not {self.axis!r}."
+            )
+        object.__setattr__(self, "axis", axes if len(axes) > 1 else axes[0])
+
+    def axes(self, mesh: Mesh) -> tuple[str, ...]:
+        """Those of the style's axes that have several ranks, in the mesh's order."""
+        named = mesh.resolve(self.axis)
+        return tuple(a for a in mesh.axis_names if a in named and mesh.axis_size(a) > 1) or named[:1]
+
+    def suits(self, module: nn.Module) -> bool:
+        """Whether this is a list of modules, or has stacked parameters."""
+        return is_listed(module) or is_stacked(module)
+
+    def shares(self, count: int, mesh: Mesh) -> list[int]:
+        """How many of `count` experts each rank along the axes has."""
+        axes = self.axes(mesh)
+        return [Layout(mesh, axes).local_box((count,), rank).sizes[0] for rank in mesh.groups(axes)[0]]
+
+    def layouts(self, name: str, module: nn.Module, mesh: Mesh) -> dict[str, Layout]:
+        """Raises a ShardingError unless these experts can be spread. The plan places what is within them."""
+        self._refuse(repr(name), expert_obstacle(module))
+        count, size = expert_count(module), mesh.axis_size(self.axis)
+        if not all(shares := self.shares(count, mesh)):
+            fitting = [n for n in range(2, min(count, 2 * size) + 1) if count % n == 0]
+            advice = (
+                f"Spread them over {' or '.join(map(str, fitting[-3:]))} ranks, or leave"
+                if fitting
+                else "Leave"
+            )
+            obstacle = f"{size} ranks would hold {shares} of its {format_count(count, 'expert')}"
+            self._refuse(repr(name), f"{obstacle}, and each needs one. {advice} them to fully_shard.")
+        return {}
+
+    def __repr__(self) -> str:
+        return f"Expertwise({self.axis!r})"

@@ -71,6 +71,27 @@ def hook_as_output(unit: Any, tensor: torch.Tensor) -> None:
     tensor.register_hook(unit._get_fsdp_state()._pre_backward)
 
 
+def unhook_unit(unit: Any) -> None:
+    """From now on a call of the unit gathers nothing. `run_as_unit` does."""
+    state = unit._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+
+
+def run_as_unit(unit: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function as FSDP calls the unit's forward, but leaves the unit out of the order of prefetching.
+
+    Otherwise ranks that run different units would gather those that they share at different times.
+    """
+    state = unit._get_fsdp_state()
+    args, _ = state._pre_forward(unit, args, {})
+    output = state._post_forward(unit, args, function(*args))
+    for group in _groups(unit):
+        if group._post_forward_indices:
+            del group.comm_ctx.post_forward_order[group._post_forward_indices.pop()]
+    return output
+
+
 def own_initialiser(module: nn.Module) -> Callable[[], None] | None:
     """The method with which a module fills its own tensors; not one that a wrapper fetches from within."""
     names = ("reset_parameters", "_reset_parameters")

@@ -10,22 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.spec import TensorSpec
 from parakit.sharding.plan.data_meshes import data_mesh
+from parakit.sharding.plan.experts import expert_layers
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.autograd import is_view
 from parakit.tensors.compat.dtensor import local_tensor
-from parakit.tensors.compat.fsdp import hook_as_output, replicate_unit
+from parakit.tensors.compat.fsdp import hook_as_output, replicate_unit, unhook_unit
 from parakit.tensors.dtensor import from_local
-from parakit.tensors.groups import device_mesh
+from parakit.tensors.groups import current_rank, device_mesh
 from parakit.tensors.nested import apply_to_tensors
 
 # How far into a unit's output to look for tensors.
@@ -37,13 +38,22 @@ def apply_fsdp(resolved: Resolved) -> None:
     plan, model = resolved.plan, resolved.model
     members = resolved.parameters_by_unit()
     # Parents first, with the parameters looked up afresh: in the other order, ties are silently lost.
+    layers = expert_layers(model, resolved.styles)
+    experts = {part: layer for layer in layers for part in layer.parts}
     for unit in resolved.units:
-        unit.register_forward_hook(_prepare_output)
-        _make_unit(unit, members[unit], plan)
+        if members[unit] and current_rank() not in members[unit][0].layout.mesh:
+            _leave_to_others(members[unit])
+        elif unit in experts and experts[unit].is_listed:
+            _make_unit(unit, members[unit], plan, casts_inputs=False)
+            unhook_unit(unit)
+        else:
+            unit.register_forward_hook(_prepare_output)
+            _make_unit(unit, members[unit], plan, casts_inputs=unit not in experts or unit is model)
+    units = [unit for unit in resolved.units if isinstance(unit, FSDPModule)]
     # FSDP keeps the root gathered from its forward to its backward. If no backward comes, those copies
     # would show in parameters(), and would hide later updates from the next forward.
     model.register_forward_pre_hook(_reshard, prepend=True)
-    model.register_forward_pre_hook(partial(_allocate_for_training, list(resolved.units)), prepend=True)
+    model.register_forward_pre_hook(partial(_allocate_for_training, units), prepend=True)
     model.register_forward_hook(_reshard_unless_training)
     of_root = {placed.current() for placed in members[model]}
     for module in model.modules():
@@ -51,25 +61,37 @@ def apply_fsdp(resolved: Resolved) -> None:
             vars(module)["zero_grad"] = partial(_zero_grad, module)
 
 
-def _make_unit(unit: nn.Module, members: list[Placed], plan: PlanOptions) -> None:
-    data = data_mesh(plan)
+def _make_unit(unit: nn.Module, members: list[Placed], plan: PlanOptions, *, casts_inputs: bool) -> None:
+    data = data_mesh(plan, members[0].spanned if members else ())
     mesh = members[0].layout.mesh if members else data.mesh
     for placed in members:
         _move_to(mesh, placed)
+    dims = {p.current(): dim for p in members for dim, axes in enumerate(p.layout.dims) if data.shard in axes}
+    options = {"shard_placement_fn": lambda param: Shard(dims[param])} if any(dims.values()) else {}
     (replicate_unit if data.shard is None else fully_shard)(
         unit,
         mesh=device_mesh(mesh, data.axes),
-        mp_policy=MixedPrecisionPolicy(plan.param_dtype, plan.reduce_dtype),
+        mp_policy=MixedPrecisionPolicy(plan.param_dtype, plan.reduce_dtype, cast_forward_inputs=casts_inputs),
         ignored_params=set(unit.parameters()) - {placed.current() for placed in members},
+        **options,
     )
 
 
 def _move_to(mesh: Mesh, placed: Placed) -> None:
     """FSDP joins its mesh with that of a split parameter, so both must be slices of one."""
-    if isinstance(param := placed.current(), DTensor) and placed.split.mesh != mesh:
-        spec = TensorSpec(param.shape, param.dtype, Layout(mesh, *placed.split.dims))
-        moved = from_local(local_tensor(param).detach(), spec, axes=placed.spanned)
+    if isinstance(param := placed.current(), DTensor):
+        moved = local_tensor(param).detach()
+        if placed.split.dims:
+            spec = TensorSpec(param.shape, param.dtype, Layout(mesh, *placed.split.dims))
+            moved = from_local(moved, spec, axes=placed.spanned)
         placed.install(nn.Parameter(moved, param.requires_grad))
+
+
+def _leave_to_others(members: list[Placed]) -> None:
+    """This rank holds nothing of these parameters, but knows where FSDP puts them."""
+    for placed in members:
+        nothing = from_local(torch.empty(0, dtype=placed.tensor.dtype, device="meta"), placed.spec)
+        placed.install(nn.Parameter(nothing, placed.tensor.requires_grad))
 
 
 @torch.compiler.disable

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -12,39 +14,66 @@ from parakit.sharding.parallel.activations.tensor import keep_gradient_plain
 from parakit.sharding.parallel.data.buckets import Member
 from parakit.sharding.parallel.data.reducer import Reducer
 from parakit.sharding.parallel.data.usage import Usage
-from parakit.sharding.plan.reductions import hook_scale, hooked_axes
+from parakit.sharding.plan.experts import listed_experts
+from parakit.sharding.plan.reductions import hooked_axes, mean_scale
 from parakit.sharding.plan.resolved import Placed, Resolved
 from parakit.sharding.stale import mark_gathered
 from parakit.tensors.compat.autograd import hook_accumulation
-from parakit.tensors.groups import process_group
+from parakit.tensors.groups import current_rank, process_group
 
 _HOOKED = "_parakit_noted"
 
 
 def reduce_gradients(resolved: Resolved) -> None:
     """Adds the reductions that FSDP and the split layers leave undone."""
-    if resolved.units:
-        _watch_units(resolved)
     plan, model = resolved.plan, resolved.model
-    members = [
-        member
-        for placed in resolved.placed
-        if _can_train(placed)
-        and ((member := _member(resolved, placed)).group is not None or member.scale != 1)
-    ]
+    experts = listed_experts(model, resolved.styles)
+    if resolved.units:
+        _watch_units(resolved, experts)
     if plan.styles:
         for placed in resolved.placed:
             _keep_plain(placed.current())
-    if not members and (resolved.units or not plan.data_axes):
-        return
-    axes = resolved.real_axes(_in_order(resolved, {*plan.batch_axes, *plan.data_axes}))
-    is_alone = not resolved.units and not any(set(placed.spanned) & set(axes) for placed in resolved.placed)
+    # A list's expert is reduced among its own ranks, which use other experts than the rest.
+    in_experts = {module for expert in experts for module in expert.modules()}
+    members: dict[tuple[str, ...], list[Member]] = {} if resolved.units or not plan.data_axes else {(): []}
+    for placed in filter(_can_train, resolved.placed):
+        apart = placed.spanned if placed.owners[0][0] in in_experts else ()
+        if not apart or current_rank() in placed.layout.mesh:
+            member = _member(resolved, placed)
+            if member.group is not None or member.scale != 1:
+                members.setdefault(apart, []).append(member)
+    reducers = [_reducer(resolved, members[apart], apart) for apart in sorted(members)]
+    if reducers and not resolved.units:
+        vars(model).update(
+            no_sync=partial(_no_sync, reducers), set_requires_gradient_sync=partial(_set_syncing, reducers)
+        )
+
+
+def _reducer(resolved: Resolved, members: list[Member], apart: tuple[str, ...]) -> Reducer:
+    plan, model = resolved.plan, resolved.model
+    sharing = resolved.real_axes(_in_order(resolved, {*plan.batch_axes, *plan.data_axes}))
+    is_alone = not resolved.units and all(
+        set(placed.spanned).isdisjoint(sharing) for placed in resolved.placed
+    )
+    axes = [axis for axis in sharing if axis not in apart]
     group = process_group(plan.mesh, axes) if axes else None
     reducer = Reducer(model, members, group, overlap=is_alone, dtype=plan.reduce_dtype)
     model.register_forward_pre_hook(reducer.attach)
     model.register_forward_hook(reducer.watch_output)
-    if not resolved.units:
-        vars(model).update(no_sync=reducer.no_sync, set_requires_gradient_sync=reducer.set_syncing)
+    return reducer
+
+
+@contextmanager
+def _no_sync(reducers: list[Reducer]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for reducer in reducers:
+            stack.enter_context(reducer.no_sync())
+        yield
+
+
+def _set_syncing(reducers: list[Reducer], requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+    for reducer in reducers:
+        reducer.set_syncing(requires_gradient_sync)
 
 
 def _keep_plain(param: Tensor) -> None:
@@ -57,16 +86,11 @@ def _member(resolved: Resolved, placed: Placed) -> Member:
     plan, axes = resolved.plan, set(hooked_axes(resolved, placed))
     if placed.unit is None:
         axes.update(set(plan.data_axes).difference(placed.spanned))
-        scale = _scale(resolved, placed)
+        scale = mean_scale(resolved, placed)
     else:  # Only a penalty reaches an FSDP parameter directly, and it is the same on every rank.
         scale = plan.mesh.axis_size(plan.batch_axes) if plan.grad_reduce == "sum" else 1
     real = resolved.real_axes(_in_order(resolved, axes))
     return Member(placed.name, list(placed.owners), process_group(plan.mesh, real) if real else None, scale)
-
-
-def _scale(resolved: Resolved, placed: Placed) -> int:
-    """What turns the mean over the ranks into what the plan asks for."""
-    return round(hook_scale(resolved, placed) * resolved.plan.mesh.axis_size(hooked_axes(resolved, placed)))
 
 
 def _in_order(resolved: Resolved, axes: set[str]) -> tuple[str, ...]:
@@ -77,7 +101,7 @@ def _can_train(placed: Placed) -> bool:
     return placed.is_parameter and (placed.tensor.is_floating_point() or placed.tensor.is_complex())
 
 
-def _watch_units(resolved: Resolved) -> None:
+def _watch_units(resolved: Resolved, experts: set[nn.Module]) -> None:
     plan, usage = resolved.plan, None
     indices = {subject: index for index, subject in enumerate([*resolved.placed, *resolved.units])}
     if batch := resolved.real_axes(_in_order(resolved, {*plan.batch_axes, *plan.mesh.resolve(plan.context)})):
@@ -87,8 +111,8 @@ def _watch_units(resolved: Resolved) -> None:
         usage = Usage(process_group(plan.mesh, batch), names)
         resolved.model.register_forward_pre_hook(usage.start, prepend=True)
     for unit, members in resolved.parameters_by_unit().items():
-        if unit is not None:
-            hooks = {p: partial(_on_gradient, usage, indices[p], _scale(resolved, p)) for p in members}
+        if unit is not None and unit not in experts:
+            hooks = {p: partial(_on_gradient, usage, indices[p], mean_scale(resolved, p)) for p in members}
             unit.register_forward_pre_hook(
                 partial(
                     _on_call, usage if plan.fully_shard else None, indices[unit], hooks, bool(plan.styles)

@@ -1,0 +1,1 @@
+"""Expert parallelism: each rank keeps some experts, and tokens travel to them."""

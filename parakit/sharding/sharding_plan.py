@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import nn
 
+from parakit.errors import ShardingError
 from parakit.geometry.spec import ModelSpecs
 from parakit.planning.dry_run import DryRun
 from parakit.sharding.plan.applied import plan_of
@@ -17,6 +17,11 @@ from parakit.sharding.plan.estimate import estimate
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolution import resolve
 from parakit.sharding.plan.rules import Rules
+from parakit.sharding.simulate.hardware import Hardware, hardware_of
+from parakit.sharding.simulate.job import MakeOptimizer
+from parakit.sharding.simulate.result import SimulatedRun, simulated
+from parakit.sharding.simulate.simulator import Simulator
+from parakit.sharding.training.losses import LossFn
 from parakit.tensors.describe import specs_of
 
 if TYPE_CHECKING:
@@ -71,19 +76,63 @@ class ShardingPlan(PlanOptions):
             return specs_of(model)
         return resolve(model, self).specs()
 
+    @overload
+    def dry_run(
+        self, model: nn.Module, *, optimizer: MakeOptimizer | None = ..., tokens: int | None = None
+    ) -> DryRun: ...
+
+    @overload
     def dry_run(
         self,
         model: nn.Module,
         *,
-        optimizer: Callable[..., torch.optim.Optimizer] | None = torch.optim.AdamW,
+        batch: Any,
+        loss_fn: LossFn | None = None,
+        hardware: Hardware | str | None = None,
+        optimizer: MakeOptimizer | None = ...,
+        compiled: bool = False,
+    ) -> SimulatedRun: ...
+
+    def dry_run(
+        self,
+        model: nn.Module,
+        *,
+        batch: Any = None,
+        loss_fn: LossFn | None = None,
+        hardware: Hardware | str | None = None,
+        optimizer: MakeOptimizer | None = torch.optim.AdamW,
+        compiled: bool = False,
         tokens: int | None = None,
     ) -> DryRun:
-        """The bytes that each rank will hold and send, without processes.
+        """What a training step will cost each rank. It needs no ranks, and leaves the model as it is.
 
-        `optimizer` makes one from a list of parameters: a class, or a `partial` of one with its options.
-        `tokens` is the number of rows that one rank brings a step, which tensor-parallel traffic depends on.
+        With a batch it runs `forward_backward` and the optimizer on fake tensors, and returns a SimulatedRun.
+        Without one it counts only parameters, gradients and optimizer state, and the bytes that are sent.
+
+        Args:
+            model: A plain model. It may be on the meta device, and so may the batch.
+            batch: The global batch of one step.
+            loss_fn: As for `forward_backward`.
+            hardware: A Hardware, or "a100", "h100" or "h200". By default, this machine.
+            optimizer: Makes one from a list of parameters: a class, or a `partial` of one with its options.
+            compiled: Whether the time is that of blocks under torch.compile. The memory is always eager's.
+            tokens: Without a batch, the rows that one rank brings, on which tensor-parallel traffic depends.
         """
-        return estimate(resolve(model, self), optimizer, tokens)
+        if not isinstance(model, nn.Module):
+            raise ShardingError(f"dry_run takes a model, not a {type(model).__name__}.")
+        if batch is None:
+            if loss_fn is not None or hardware is not None or compiled:
+                raise ShardingError(
+                    "Whether a step fits, and how long it takes, depends on its batch. Pass batch= too: the "
+                    "global batch, which may be on the meta device."
+                )
+            return estimate(resolve(model, self), optimizer, tokens)
+        if tokens is not None:
+            raise ShardingError("A batch says how many tokens there are. Leave out tokens=.")
+        resolved, hardware = resolve(model, self), hardware_of(hardware, self.mesh.size)
+        with Simulator(model, batch, loss_fn, optimizer) as simulator:
+            trace = simulator.trace(self, hardware.device)
+        return simulated(resolved, trace, hardware, optimizer, compiled)
 
     def to_frame(self) -> pd.DataFrame:
         """One row a pattern, with what it does. For the tensors of a model, see `specs`."""

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -24,20 +25,20 @@ def apply_to_tensors(fn: Callable[[torch.Tensor], Any], nested: Nested) -> Neste
     >>> pk.apply_to_tensors(lambda t: t * 2, {"x": (torch.ones(1), "label")})
     {'x': (tensor([2.]), 'label')}
     """
-    enclosing: set[int] = set()
+    return _visit(fn, set(), nested)
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            result = fn(value)
-            return value if result is None else result
-        if id(value) in enclosing:
-            raise ShardingError(f"Cannot walk a {type(value).__name__} that contains itself.")
-        enclosing.add(id(value))
-        result = _rebuild(value, visit)
-        enclosing.remove(id(value))
-        return result
 
-    return visit(nested)
+def _visit(fn: Callable[[torch.Tensor], Any], enclosing: set[int], value: Any) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would keep tensors until the next collection."""
+    if isinstance(value, torch.Tensor):
+        result = fn(value)
+        return value if result is None else result
+    if id(value) in enclosing:
+        raise ShardingError(f"Cannot walk a {type(value).__name__} that contains itself.")
+    enclosing.add(id(value))
+    result = _rebuild(value, partial(_visit, fn, enclosing))
+    enclosing.remove(id(value))
+    return result
 
 
 def tensors_in(nested: Any) -> list[torch.Tensor]:

@@ -56,7 +56,13 @@ def shard(model: Model, plan: PlanOptions, *, init: Init = False) -> Model:
     resolved = _resolve_together(model, plan, init)
     device_mesh(plan.mesh)
     pieces, valueless = start_values(resolved, init)
+    install(resolved, pieces, valueless)
+    return model
 
+
+def install(resolved: Resolved, pieces: dict[Placed, Tensor], valueless: list[Placed]) -> None:
+    """Applies the rules, given this rank's piece of each tensor. A dry run starts here."""
+    model, plan = resolved.model, resolved.plan
     _place_tensors(resolved, pieces)
     wrap_modules(resolved)
     reduce_gradients(resolved)
@@ -69,7 +75,6 @@ def shard(model: Model, plan: PlanOptions, *, init: Init = False) -> Model:
         unsynchronised.watch(model)
     for placed in resolved.placed:
         placed.tensor = valueless_copy(placed)  # Hooks keep `placed`, which must not keep the whole tensor.
-    return model
 
 
 def _resolve_together(model: nn.Module, plan: PlanOptions, init: Init) -> Resolved:

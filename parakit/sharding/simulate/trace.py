@@ -29,6 +29,7 @@ class Compute(NamedTuple):
     is_recomputed: bool = False
     shapes: tuple[tuple[int, ...], ...] = ()  # Of the inputs of a matmul or of attention.
     calls: int = 1  # The host's dispatches: this one, and the views and allocations since the last kernel.
+    is_data_parallel: bool = False  # It only casts, copies or adds up parameters or gradients, as FSDP does.
 
 
 class Collective(NamedTuple):
@@ -40,6 +41,7 @@ class Collective(NamedTuple):
     module: str
     is_blocking: bool = True
     is_on_host: bool = False  # A few numbers that the hosts exchange, while the device works on.
+    purpose: str = "activations"  # Or "parameters", "gradients" or "bookkeeping".
 
 
 class Wait(NamedTuple):

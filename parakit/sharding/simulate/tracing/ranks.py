@@ -1,0 +1,104 @@
+"""Sorts a mesh's ranks into classes that take the same step, and gives each its rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parakit.errors import ShardingError
+from parakit.geometry.mesh import Ints
+from parakit.geometry.spec import TensorSpec
+from parakit.geometry.text import format_count
+from parakit.sharding.plan.batches import count_rows, part_of
+from parakit.sharding.plan.resolved import Resolved
+from parakit.tensors.nested import apply_to_tensors, tensors_in
+
+_TOLERANCE = 0.01  # Ranks whose pieces are this close in size are one class.
+
+
+def rank_classes(resolved: Resolved, batch: Any) -> list[list[tuple[int, ...]]]:
+    """For each position of the pipeline, its classes. A class's fullest rank comes first in it."""
+    plan, mesh = resolved.plan, resolved.plan.mesh
+    rows, shares = count_rows(batch), mesh.axis_size(plan.batch_axes)
+    if rows < shares:
+        raise ShardingError(
+            f"The batch has {format_count(rows, 'row')}, but {shares} ranks along "
+            f"{' and '.join(map(repr, plan.batch_axes))} each need one. A dry run takes the global batch, "
+            "which may be on the meta device."
+        )
+    ragged = ragged_rows(batch)
+    parts = [ragged[part_of(rows, index, shares)] for index in range(shares)]
+    kinds = [(-len(part), not part.any(), not part.all()) for part in parts]
+    places = dict(zip(mesh.axis_names, np.indices(mesh.shape).reshape(len(mesh.shape), -1), strict=True))
+    share = np.zeros(mesh.size, dtype=np.int64)
+    for axis in plan.batch_axes:
+        share = share * mesh.axis_size(axis) + places[axis]
+    position = places[plan.pipeline.axis] if plan.pipeline else np.zeros_like(share)
+    ranks = mesh.grid.ravel()
+    held = _bytes_in_use(resolved)[ranks]
+    positions = []
+    for index in range(position.max() + 1):
+        members = np.flatnonzero(position == index)
+        members = members[np.argsort(-held[members], kind="stable")]
+        levels = np.log((held[members[0]] + 1) / (held[members] + 1)) // _TOLERANCE
+        classes: dict[Any, list[int]] = {}
+        for rank, part, level in zip(
+            *(x.tolist() for x in (ranks[members], share[members], levels)), strict=True
+        ):
+            classes.setdefault((kinds[part], level), []).append(rank)
+        positions.append([tuple(classes[key]) for key in sorted(classes)])
+    return positions
+
+
+def _bytes_in_use(resolved: Resolved) -> Ints:
+    """Of the pieces that each rank computes with. FSDP pads its own to one size."""
+    totals = np.zeros(resolved.plan.mesh.world_size, dtype=np.int64)
+    for fields, count in Counter((p.spec.shape, p.spec.dtype, p.split) for p in resolved.placed).items():
+        held = TensorSpec(*fields).bytes_per_rank()
+        totals[: len(held)] += held * count
+    return totals
+
+
+def ragged_rows(batch: Any) -> np.ndarray[Any, np.dtype[np.bool_]]:
+    """Which rows are padded or packed. Attention needs a mask for those, and none for the others."""
+    ragged = np.zeros(count_rows(batch), dtype=bool)
+    for name, value in batch.items() if isinstance(batch, Mapping) else ():
+        if isinstance(value, Tensor) and value.ndim == 2 and not value.is_meta:
+            if "mask" in str(name):
+                ragged |= ~value.bool().all(dim=1).numpy()
+            elif "position" in str(name):
+                ragged |= (value.diff(dim=1) != 1).any(dim=1).numpy()
+    return ragged
+
+
+def lacks_ids(batch: Any) -> bool:
+    return any(x.is_meta and not x.is_floating_point() for x in tensors_in(batch))
+
+
+def filled(rows: Any, without_values: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a rank's rows. Ids and masks from the meta device become ones, and positions count up."""
+
+    def fill(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return (
+            without_values(tensor)
+            if tensor.is_floating_point()
+            else torch.ones(tensor.shape, dtype=tensor.dtype)
+        )
+
+    copy = apply_to_tensors(fill, rows)
+    for name, value in rows.items() if isinstance(rows, Mapping) else ():
+        if "position" in str(name) and isinstance(value, Tensor) and value.is_meta and value.ndim:
+            copy[name].copy_(torch.arange(value.shape[-1]))
+    return copy
+
+
+def count_tokens(batch: Any) -> int:
+    first = next(tensor for tensor in tensors_in(batch) if tensor.ndim)
+    return len(first) * first.shape[1] if first.ndim > 1 and not first.is_floating_point() else len(first)

@@ -1,0 +1,110 @@
+"""What an operation returns for operands of given shapes. Torch's fake tensors work it out, once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from parakit.sharding.simulate.trace import Compute
+from parakit.sharding.simulate.tracing.costs import cost_of
+from parakit.tensors.compat import fakes
+from parakit.tensors.compat.subclasses import Operation
+
+# The most elements of a result whose values are still worked out: ids and masks, and what follows from them.
+_MOST_INTEGERS, _MOST_FLOATS = 2**23, 2**19
+
+
+class Result(NamedTuple):
+    """A tensor on new memory, or else on that of the operand at `source`."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    offset: int
+    source: int | None
+    is_source: bool
+
+    def make(self, operands: Sequence[Tensor], with_memory: bool) -> Tensor:
+        if self.source is not None:
+            base = operands[self.source]
+            offset = int(base.storage_offset()) + self.offset
+            return base if self.is_source else base.as_strided(self.shape, self.strides, offset)
+        if with_memory:
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype).zero_()
+        return fakes.without_memory(self.shape, self.strides, self.dtype, self.nbytes)
+
+
+class Recipe(NamedTuple):
+    returned: Any  # With a Result in the place of each tensor.
+    cost: Compute | None
+    is_small: bool
+    is_view: bool
+
+    def make(self, operands: Sequence[Tensor], with_memory: bool = False) -> Any:
+        return _replaced(self.returned, Result, lambda result: result.make(operands, with_memory))
+
+
+_RECIPES: dict[Any, Recipe] = {}
+
+
+def describe(values: Sequence[Any], operands: list[Tensor]) -> tuple[Any, ...]:
+    """A key for some arguments, whose tensors are added to `operands`."""
+    key: list[Any] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            operands.append(value)
+            key.append((value.shape, value.stride(), value.dtype))
+        elif type(value) is list or type(value) is tuple:
+            key.append(describe(value, operands))
+        else:
+            key.append((value, type(value)))  # 1, 1.0 and True are equal, but give different dtypes.
+    return tuple(key)
+
+
+def recipe_for(key: Any, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Recipe:
+    if (recipe := _RECIPES.get(key)) is None:
+        recipe = _RECIPES[key] = _inferred(operation, args, kwargs)
+    return recipe
+
+
+def _inferred(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Recipe:
+    operands: list[Tensor] = []
+    outputs: list[Tensor] = []
+    results: list[Result] = []
+
+    def fake(tensor: Tensor) -> Tensor:
+        operands.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype))
+        return operands[-1]
+
+    def described(x: Tensor) -> Result:
+        storage = x.untyped_storage()
+        source = next((i for i, each in enumerate(operands) if each.untyped_storage() is storage), None)
+        is_source = source is not None and operands[source] is x
+        offset = int(x.storage_offset())
+        outputs.append(x)
+        results.append(
+            Result(tuple(x.shape), x.stride(), x.dtype, storage.nbytes(), offset, source, is_source)
+        )
+        return results[-1]
+
+    with fakes.shape_inference():
+        args = _replaced(args, Tensor, fake)
+        kwargs = {name: _replaced(value, Tensor, fake) for name, value in kwargs.items()}
+        returned = _replaced(operation(*args, **kwargs), Tensor, described)
+        is_view = bool(results) and all(r.source is not None and not r.is_source for r in results)
+        cost = None if is_view else cost_of(operation, args, kwargs, operands, outputs)
+    is_small = all(x.numel() <= (_MOST_FLOATS if x.is_floating_point() else _MOST_INTEGERS) for x in outputs)
+    return Recipe(returned, cost, is_small, is_view)
+
+
+def _replaced(value: Any, kind: type, change: Any) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        entries = [_replaced(entry, kind, change) for entry in value]
+        return entries if isinstance(value, list) else tuple(entries)
+    return value

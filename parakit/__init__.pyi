@@ -40,8 +40,12 @@ from .sharding.checks.check import check as check
 from .sharding.parallel.data.replication import replicate as replicate
 from .sharding.parallel.embeddings.lookup import look_up as look_up
 from .sharding.parallel.embeddings.planner import plan_tables as plan_tables
+from .sharding.parallel.expert.balancing import batch_mean as batch_mean
+from .sharding.parallel.expert.load import ExpertLoad as ExpertLoad
+from .sharding.parallel.expert.load import expert_load as expert_load
 from .sharding.plan.pipeline import Pipeline as Pipeline
 from .sharding.plan.styles import Colwise as Colwise
+from .sharding.plan.styles import Expertwise as Expertwise
 from .sharding.plan.styles import Rowwise as Rowwise
 from .sharding.plan.styles import Tablewise as Tablewise
 from .sharding.plan.units import find_units as find_units
@@ -60,6 +64,7 @@ from .tensors.nested import apply_to_tensors as apply_to_tensors
 from .tensors.nested import replace_prefix as replace_prefix
 from .views.explorer import Explorer as Explorer
 from .views.explorer import explore as explore
+from .views.search_explorer import SearchExplorer as SearchExplorer
 from .views.show import show as show
 
 __version__: str

@@ -25,7 +25,16 @@ TOPICS = {
 ROOMS = {"auto_plan": "sharding", "convert": "checkpoint", "load": "checkpoint", "plan_load": "planning"}
 
 # Users get these from a call, so how they are constructed is no promise.
-RESULTS = {"CheckReport", "Checkpoint", "Diff", "DryRun", "LoadPlan", "SavePlan"}
+RESULTS = {
+    "CheckReport",
+    "Checkpoint",
+    "Diff",
+    "DryRun",
+    "ExpertLoad",
+    "LoadPlan",
+    "SavePlan",
+    "SearchExplorer",
+}
 
 
 def members(owner: type) -> Iterator[tuple[str, Any]]:

@@ -24,7 +24,7 @@ function addUpSteps(value) {
 /** The answers about one plan. Those that did not come with it are asked for once, with `request`. */
 export function answersOf(packed, request) {
   const known = new Map();
-  return (...question) => {
+  const ask = (...question) => {
     const key = question.join(" ");
     if (!known.has(key)) {
       const answer = Object.hasOwn(packed, key) ? unpack(packed[key]) : request(question);
@@ -33,6 +33,8 @@ export function answersOf(packed, request) {
     }
     return known.get(key);
   };
+  ask.knows = (...question) => known.has(question.join(" ")) || Object.hasOwn(packed, question.join(" "));
+  return ask;
 }
 
 /** Sends questions to the kernel, and joins the parts of each answer. `onGone` hears when none can come. */

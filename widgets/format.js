@@ -21,6 +21,21 @@ export function formatBytes(value) {
   return `${formatNumber(Number(value.toFixed(1)))} PB`;
 }
 
+export function formatSeconds(value) {
+  const [unit, scale] = value >= 0.9995 ? ["s", 1] : value >= 0.0009995 ? ["ms", 1e3] : ["µs", 1e6];
+  return value ? `${formatNumber(Number((value * scale).toPrecision(3)))} ${unit}` : "0";
+}
+
+/** Three digits, with k or M for thousands and millions. */
+export function formatRate(value) {
+  const [unit, scale] = value >= 999.5e3 ? ["M", 1e6] : value >= 999.5 ? ["k", 1e3] : ["", 1];
+  return `${Number((value / scale).toPrecision(3))}${unit}`;
+}
+
+export function formatShare(value) {
+  return value > 0 && value < 0.005 ? "<1%" : `${Math.round(value * 100)}%`;
+}
+
 /** Human units, with the exact number as a tooltip. */
 export function bytesCell(value) {
   return html("span", { title: formatCount(value, "byte") }, formatBytes(value));
@@ -73,4 +88,8 @@ export function rankChips(ranks, most = 3) {
   const more =
     ranks.length > most && html("span", { class: "pk-muted" }, `+${formatNumber(ranks.length - most)}`);
   return html("span", { class: "pk-ranks" }, ranks.slice(0, most).map(chip), more);
+}
+
+export function colourKey(name, colour) {
+  return html("span", { class: "pk-key", style: `--pk-key:${colour}` }, name);
 }

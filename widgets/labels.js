@@ -1,6 +1,6 @@
 // Text in drawings. It is measured before it is placed, so that it fits and never overlaps.
 
-import { powerOfTwo, svg } from "./dom.js";
+import { count, powerOfTwo, svg } from "./dom.js";
 
 // Keep in step with .pk-explorer svg text in drawing.css.
 const FAMILY = 'Inter, system-ui, -apple-system, "Segoe UI", sans-serif';
@@ -74,6 +74,14 @@ export function spacedTicks(ticks) {
     if (apart(kept.at(-1), tick) && (tick === ticks.at(-1) || apart(tick, ticks.at(-1)))) kept.push(tick);
   }
   return kept;
+}
+
+/** Round values from `low` to `high`, about `most` of them at most. */
+export function roundSteps(low, high, most) {
+  const unit = 10 ** Math.floor(Math.log10((high - low) / most));
+  const step = unit * [1, 2, 5, 10].find((factor) => (high - low) / (unit * factor) <= most * 1.001);
+  const first = Math.ceil(low / step);
+  return count(Math.floor(high / step) - first + 1).map((place) => (first + place) * step);
 }
 
 /** Every n-th of evenly spaced places, where n is the power of two that keeps labels of `extent` apart. */

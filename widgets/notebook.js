@@ -1,6 +1,6 @@
 // The explorer in a notebook: anywidget's entry point.
 
-import { createApp } from "./app.js";
+import { APPS } from "./apps.js";
 import { answersOf, kernelChannel } from "./backend.js";
 import { coverStills, stillKeeper } from "./stills.js";
 
@@ -11,7 +11,7 @@ export default () => {
   const rendered = new Set();
 
   function createView(model) {
-    const app = createApp({
+    const app = APPS[model.get("_app")]({
       edit: (...question) => channel.request(question),
       report(selection) {
         model.set("selection", selection);

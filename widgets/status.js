@@ -11,8 +11,8 @@ export function ifSlow(promise, act) {
   return promise.finally(() => clearTimeout(timer));
 }
 
-export function waitingLine() {
-  return html("p", { class: "pk-status", role: "status" }, WAITING);
+export function waitingLine(why = WAITING) {
+  return html("p", { class: "pk-status", role: "status" }, why);
 }
 
 export function createStatus() {

@@ -175,7 +175,7 @@ export function createTensorView(choose) {
         html("p", { class: "pk-notice" }, html("b", null, `${kind}: `), `it ${detail}`),
       ),
     );
-    if (!layoutSlot.firstChild) layoutSlot.append(layoutField);
+    if (layoutField && !layoutSlot.firstChild) layoutSlot.append(layoutField);
     if (parts?.scene !== scene || parts.width !== stage.clientWidth) build(next, stage.clientWidth);
     const focus = focusOf(scene, selection, null);
     if (focus && moved) reveal(focus);

@@ -120,6 +120,18 @@ export function createTree(openTensor) {
   return { element, show, mark };
 }
 
+/** Each tensor of an overview, by its name. */
+export function tensorsOf({ folds, problems }) {
+  const tensors = new Map();
+  for (const fold of folds) {
+    fold.names.forEach((name, place) =>
+      tensors.set(name, { name, fold, scene: fold.scenes[place], tiedTo: fold.ties[place], problems: [] }),
+    );
+  }
+  for (const problem of problems) tensors.get(problem.name)?.problems.push(problem);
+  return tensors;
+}
+
 /** A fold as a node, with those of its names that match every word. */
 function leafOf(fold, place, words, tensors) {
   const traits = ` ${fold.dtype} ${fold.layout}`;

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,7 +21,8 @@ NEGATIVE = 1
 
 app = typer.Typer(
     help="Inspect, verify, plan, convert and compare checkpoints: parakit, DCP, safetensors, Hugging Face "
-    "and torch.save.\n\nExit codes: 0 fine; 1 damaged or different; 2 the command could not be carried out.",
+    "and torch.save. Find the plans under which a model fits.\n\nExit codes: 0 fine; 1 damaged, different "
+    "or too large; 2 the command could not be carried out.",
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -28,6 +30,7 @@ app = typer.Typer(
 
 Checkpoint = Annotated[str, typer.Argument(help="A path or an fsspec URL.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write the explorer as one offline page.")]
 Bar = Annotated[
     bool | None, typer.Option("--progress/--no-progress", help="Default: a bar for long work, on a terminal.")
 ]
@@ -110,9 +113,7 @@ def plan(
     mesh: Annotated[str, typer.Option(metavar="AXES", help="The target mesh, as in dp=2,tp=4.")],
     layout: Dims = None,
     place: Place = None,
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the explorer as one offline page.")
-    ] = None,
+    html: Html = None,
     as_json: Json = False,
 ) -> None:
     """Show what each rank would read to load a checkpoint on a mesh. Nothing is loaded."""
@@ -129,9 +130,7 @@ def plan(
         print_json({**reports.costs_of(load_plan), "html": html})
     else:
         reports.print_costs(load_plan)
-        if html:
-            print_line()
-            print_line(f"Wrote the explorer to {html}.")
+        _announce(html)
 
 
 @app.command()
@@ -232,6 +231,68 @@ def diff(
     else:
         reports.print_diff(result)
     return 0 if result.same else NEGATIVE
+
+
+@app.command()
+def fit(
+    config: Annotated[
+        str, typer.Argument(help="A config.json, its folder, or a hub name.", show_default=False)
+    ],
+    ranks: Annotated[int, typer.Option(min=1, help="How many devices there are.")],
+    batch_size: Annotated[int, typer.Option(min=1, help="The sequences of one step, over all ranks.")],
+    length: Annotated[int, typer.Option(min=1, help="The tokens of one sequence.")],
+    hardware: Annotated[
+        str | None, typer.Option(metavar="NAME", help="a100, h100 or h200. Default: this machine.")
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="FIELD=VALUE", help="Change a figure of the hardware, as memory=94GiB."
+        ),
+    ] = None,
+    dtype: Annotated[
+        str, typer.Option(metavar="NAME", help="That of the weights and the optimizer's state.")
+    ] = "float32",
+    param_dtype: Annotated[
+        str, typer.Option(metavar="NAME", help="The dtype to gather and compute in.")
+    ] = "bfloat16",
+    compiled: Annotated[bool, typer.Option("--compiled", help="Assume torch.compile.")] = False,
+    top: Annotated[int, typer.Option(min=1, help="How many plans the table lists.")] = 10,
+    html: Html = None,
+    details: Annotated[int, typer.Option(min=0, help="How many plans the page has all details of.")] = 12,
+    as_json: Json = False,
+    progress: Bar = None,
+) -> int:
+    """Rank the plans under which a language model's training step fits. Exits with 1 if none does."""
+    from parakit.cli import fitting
+
+    if html and not Path(html).expanduser().parent.is_dir():
+        raise ShardingError(f"Cannot write {html}, since its folder does not exist.")
+    machines = fitting.read_hardware(hardware, changes or (), ranks)
+    stored, computed = fitting.read_dtype(dtype, "--dtype"), fitting.read_dtype(param_dtype, "--param-dtype")
+    model, model_code = fitting.model_from(config, stored)
+    options: dict[str, Any] = {} if computed == stored else {"param_dtype": computed}
+    batch = fitting.batch_of(batch_size, length)
+    found = pk.search_plans(
+        model, batch, ranks=ranks, hardware=machines, compiled=compiled, progress=progress, **options
+    )
+    if html:
+        pk.SearchExplorer(found, model_code=model_code).to_html(html, details=details)
+    report = fitting.report_of(found, model_code)
+    if as_json:
+        print_json({**report, "html": html})
+    else:
+        fitting.print_report(found, report, top)
+        _announce(html)
+    if not found.is_complete:
+        raise typer.Abort
+    return 0 if report["fits"] else NEGATIVE
+
+
+def _announce(html: str | None) -> None:
+    if html:
+        print_line()
+        print_line(f"Wrote the explorer to {html}.")
 
 
 def _prefixes(rename: list[str] | None) -> dict[str, str] | None:

@@ -3,41 +3,40 @@
 from __future__ import annotations
 
 import os
-import secrets
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-import anywidget
 import traitlets
 
-from parakit.errors import ParakitError, ShardingError
+from parakit.errors import ShardingError
 from parakit.geometry.layout import Layout
 from parakit.geometry.mesh import Mesh
 from parakit.planning.targets import own_rank
 from parakit.views import text
-from parakit.views.subjects import Subject, resolve
+from parakit.views.search_explorer import SearchExplorer
+from parakit.views.subjects import Subject, is_a, resolve
 from parakit.views.survey import survey_of
-from parakit.views.widget import front_end
 from parakit.views.widget.answers import Answers, pack
 from parakit.views.widget.entries import read_layout, read_mesh
+from parakit.views.widget.live import Handlers, LiveView
 from parakit.views.widget.selection import complete
-from parakit.views.widget.stills import Bundle, Stills
+from parakit.views.widget.stills import Bundle, Captions
 from parakit.views.widget.what_if import WhatIf
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from parakit.sharding.search.result import SearchResult
     from parakit.sharding.sharding_plan import ShardingPlan
 
 Scope = Literal["tensor", "layers", "all"]
 
-_PART = 900_000  # characters of one message, which must stay under 2 MB
 _MOST_PIECES_SENT, _MOST_PIECES_IN_A_PAGE = 40_000, 1_000_000
 _QUESTIONS = ("overview", "scene", "pieces", "costs", "traffic", "code")
 
 
-class Explorer(anywidget.AnyWidget):
+class Explorer(LiveView):
     """The widget that `explore` returns. `plan` and `selection` can be read, set and `observe`d.
 
     `plan` is what is shown: the subject, and after an edit the load plan for the edited target.
@@ -62,27 +61,20 @@ class Explorer(anywidget.AnyWidget):
     True
     """
 
-    _esm = front_end.module("notebook.js")
-    _css = front_end.style()
-
     plan = traitlets.Any()
     selection = traitlets.Any().tag(sync=True)
-    _id = traitlets.Unicode().tag(sync=True)
-    _opening = traitlets.Dict().tag(sync=True)
+    _app = traitlets.Unicode("tensors").tag(sync=True)
+    _captions = Captions(
+        "A still of the explorer. Run the cell to browse every tensor and to try other meshes.",
+        'A still, since a rank has no browser. In a plain cell: pk.explore(cluster.specs("model"))',
+    )
 
     def __init__(self, subject: Any, *, tensor: str | None = None, rank: int | None = None) -> None:
-        self._revision = 0
         self._what_if = WhatIf(resolve(subject))
         self._study(self._what_if.original)
         selection = complete(self._survey, {"tensor": tensor, "rank": rank})
-        own_id, opening = secrets.token_hex(16), self._open(selection)
-        super().__init__(
-            model_id=own_id, _id=own_id, plan=self._subject, selection=selection, _opening=opening
-        )
-        self._stills = Stills(own_id, lambda: (self._revision, *self.selection.values()), self._draw_still)
+        super().__init__(self._open(selection), plan=self._subject, selection=selection)
         self.observe(self._redraw, "plan")
-        self.observe(self._follow_selection, "selection")
-        self.on_msg(self._reply)
 
     @property
     def code(self) -> str:
@@ -125,10 +117,8 @@ class Explorer(anywidget.AnyWidget):
         packed = {question: pack(getattr(answers, question)()) for question in ("overview", "costs", "code")}
         packed |= {f"scene {n}": pack(answers.scene(n)) for n in sorted(set(answers.scene_numbers.values()))}
         title = f"{self._survey.title}: {' → '.join(self._survey.meshes)}"
-        file = Path(path).expanduser()
-        page = front_end.page(text.printable(title), {"answers": packed, "selection": self.selection})
-        file.write_text(page, encoding="utf-8", newline="\n")
-        return file
+        lacking = "This page does not hold that much detail. pk.explore in a notebook does."
+        return self._write_page(path, title, packed, lacking)
 
     @traitlets.validate("plan")
     def _resolve_plan(self, proposal: Any) -> Subject:
@@ -163,18 +153,8 @@ class Explorer(anywidget.AnyWidget):
             self.selection = selection
             self._stills.refresh()
 
-    def _follow_selection(self, _change: Any) -> None:
-        # A locked property was set by the page, which asks for a picture once its clicks pause.
-        if "selection" not in self._property_lock:
-            self._stills.refresh()
-
     def _open(self, selection: dict[str, Any]) -> dict[str, Any]:
-        self._revision += 1
-        small, room = {}, _PART
-        for question, answer in self._answers.at_first(selection["tensor"]).items():
-            if len(packed := pack(answer)) <= room:
-                small[question], room = packed, room - len(packed)
-        return {"revision": self._revision, "edited": self._what_if.is_edited, "answers": small}
+        return self._opening_of(self._answers.at_first(selection["tensor"]), edited=self._what_if.is_edited)
 
     def _with_mesh(self, what_if: WhatIf, mesh: Mesh | str) -> WhatIf:
         return what_if.with_mesh(mesh if isinstance(mesh, Mesh) else read_mesh(mesh))
@@ -217,26 +197,11 @@ class Explorer(anywidget.AnyWidget):
                 return self._apply(self._with_layout(what_if, tensor, layout, scope))
         return self._apply(what_if)
 
-    def _still(self) -> Bundle:
-        self._stills.refresh()
-        return self._stills.picture()
+    def _questions(self) -> Handlers:
+        return {name: getattr(self._answers, name) for name in _QUESTIONS}
 
-    def _reply(self, _widget: Any, request: Any, _buffers: Any) -> None:
-        question, *arguments = request["question"]
-        handlers = {name: getattr(self._answers, name) for name in _QUESTIONS}
-        actions = {"edit": self._edit, "reset": self.reset, "still": self._still}
-        try:
-            if question in handlers and request["revision"] != self._revision:
-                raise ShardingError("The plan has changed meanwhile.")
-            packed = pack({**handlers, **actions}[question](*arguments))
-        except Exception as error:
-            self.send({"id": request["id"], "error": str(error)[:2000]})
-            if not isinstance(error, ParakitError):
-                raise
-        else:
-            for start in range(0, len(packed), _PART):
-                last = start + _PART >= len(packed)
-                self.send({"id": request["id"], "part": packed[start : start + _PART], "last": last})
+    def _actions(self) -> Handlers:
+        return {"edit": self._edit, "reset": self.reset}
 
     def _draw_still(self, caption: str) -> Bundle:
         from parakit.views.figures.pages import Focus, survey_page
@@ -245,24 +210,27 @@ class Explorer(anywidget.AnyWidget):
         focus = Focus(rank=self.selection["rank"], role=self.selection["side"])
         return bundle(survey_page(self._survey, self.selection["tensor"], focus, still=caption))
 
-    def _ipython_display_(self) -> None:
-        self._stills.display()
-
-    def _repr_mimebundle_(self, **_options: Any) -> Bundle:
-        return self._stills.bundle()
-
     def __repr__(self) -> str:
         return text.printable(f"<Explorer: {text.headline(self._survey)}>")
 
 
+@overload
+def explore(subject: SearchResult, plan: ShardingPlan | None = None) -> SearchExplorer: ...  # type: ignore[overload-overlap]
+@overload
 def explore(
     subject: Any, plan: ShardingPlan | None = None, *, tensor: str | None = None, rank: int | None = None
-) -> Explorer:
+) -> Explorer: ...
+def explore(
+    subject: Any, plan: ShardingPlan | None = None, *, tensor: str | None = None, rank: int | None = None
+) -> Explorer | SearchExplorer:
     """A widget that browses a subject's tensors, their boxes and their costs. It reads only metadata.
 
     The subject is a load plan, a save plan, a checkpoint or its path, a mapping of specs, or a model with
     the `plan` that would shard it. For a model on the ranks, pass `cluster.specs("model")`. `tensor` and
     `rank` are what is selected at first.
+
+    For the result of `search_plans` it returns a `SearchExplorer`, which compares the plans. `plan` is
+    then the one that is selected at first.
 
     >>> saved = {"w": pk.TensorSpec((120,), "float32", pk.Layout(pk.Mesh(dp=4), "dp"))}
     >>> explorer = pk.explore(pk.plan_load(saved, pk.Layout(pk.Mesh(dp=3), "dp")))
@@ -271,4 +239,8 @@ def explore(
     >>> explorer.to_html("plan.html").name
     'plan.html'
     """
+    if is_a(subject, "SearchResult"):
+        if tensor is not None or rank is not None:
+            raise ShardingError("tensor= and rank= do not apply to a search. Its Layouts tab has both.")
+        return SearchExplorer(subject, plan)
     return Explorer(resolve(subject, plan), tensor=tensor, rank=rank)

@@ -8,6 +8,19 @@ MANY_RANKS, ALERT = "#B4BEDF", "#B3261E"
 # Darker than any rank's, so that the two are never confused.
 OPERATION_COLOURS = ("#332288", "#B8500B", "#117733", "#AA4499", "#0077BB", "#661100", "#5D6778")
 HEAT = ("#DFE5F5", "#7387CF", "#232C66")
+ACCENT = "#4759C0"
+# What memory holds, from the bottom of a stack, and what a rank does. Dark labels read on all.
+MEMORY_COLOURS = {
+    "parameters": "#7387CF",
+    "optimizer": "#B4BEDF",
+    "gradients": "#44BB99",
+    "gathered": "#99DDFF",
+    "activations": "#EE8866",
+    "temporaries": "#EEDD88",
+}
+WORK_COLOURS = {"forward": "#77AADD", "backward": "#44BB99", "weights": "#BBCC33", "optimizer": "#9C7BE0"}
+COLLECTIVE_COLOURS = ("#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#C9A27A", "#D98CD0")
+IDLE = "#A9B1C0"
 
 
 def rank_colour(rank: int) -> str:

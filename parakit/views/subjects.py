@@ -23,9 +23,13 @@ HOMES = {
     "Tensor": "torch",
     "Module": "torch.nn",
     "ShardingPlan": "parakit.sharding.sharding_plan",
+    "SimulatedRun": "parakit.sharding.simulate.result",
+    "SearchResult": "parakit.sharding.search.result",
+    "ExpertLoad": "parakit.sharding.parallel.expert.load",
     "CheckReport": "parakit.sharding.checks.report",
     "CollectiveRecord": "parakit.cluster.protocol.record",
 }
+_ONLY_SHOWN = ("CollectiveRecord", "CheckReport", "ExpertLoad")
 
 
 def resolve(subject: object, plan: Any = None) -> Subject:
@@ -56,12 +60,13 @@ def resolve(subject: object, plan: Any = None) -> Subject:
     if is_a(subject, "ShardingPlan"):
         raise ShardingError("A ShardingPlan needs its model: pass the model first, then the plan.")
     kind = type(subject).__name__
-    if isinstance(subject, Mesh | Layout | DryRun) or is_a(subject, "CollectiveRecord"):
+    if isinstance(subject, Mesh | Layout | DryRun) or any(is_a(subject, name) for name in _ONLY_SHOWN):
         raise ShardingError(f"The explorer browses tensors, and a {kind} has none. Draw it with pk.show.")
     raise ShardingError(
         f"Cannot draw a value of type {kind}. Pass a load plan, a save plan, a checkpoint or its path, "
-        "a mapping of TensorSpecs, a tensor, or a model with its ShardingPlan; for a model on the ranks, "
-        'cluster.specs("model"). pk.show also draws a Mesh, a Layout, a dry run and a record of collectives.'
+        "a mapping of TensorSpecs, a tensor, a search, or a model with its ShardingPlan; for a model "
+        'on the ranks, cluster.specs("model"). pk.show also draws a Mesh, a Layout, a dry run, a plan with a '
+        "pipeline, an expert load and a record of collectives."
     )
 
 

@@ -20,8 +20,8 @@ def offline(browser, tmp_path):
     """Opens an explorer's offline page. The test fails on a console error or on any request."""
     opened = []
 
-    def open_page(explorer, **options):
-        address = explorer.to_html(tmp_path / f"{len(opened)}.html").as_uri()
+    def open_page(explorer, page=None, **options):
+        address = explorer.to_html(tmp_path / f"{len(opened)}.html", **page or {}).as_uri()
         opened.append(WatchedPage(browser, address, **options))
         opened[-1].page.goto(address)
         opened[-1].page.wait_for_selector(".pk-pane[aria-busy=false]")

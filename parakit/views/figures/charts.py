@@ -107,7 +107,7 @@ def draw_traffic(sheet: Sheet, area: Area, matrix: Ints, bins: Sequence[range]) 
         for cell, value, share in zip(cells, matrix[rows, columns], shares, strict=True):
             colour = PAPER if share > 0.55 else INK
             sheet.text(*cell.centre, format_bytes(value), size=size, colour=colour, align="center")
-    for row in range(0, len(bins[0]), _stride(height, _SIZE + 3)):
+    for row in range(0, len(bins[0]), stride(height, _SIZE + 3)):
         sheet.text(
             plot.left - 4,
             plot.top + (row + 0.5) * height,
@@ -122,14 +122,14 @@ def draw_traffic(sheet: Sheet, area: Area, matrix: Ints, bins: Sequence[range]) 
     )
 
 
-def _stride(pitch: float, extent: float) -> int:
+def stride(pitch: float, extent: float) -> int:
     """The power of two of labels to step by, so that those of this extent stay apart."""
     return 1 << (math.ceil(extent / pitch) - 1).bit_length()
 
 
 def _rank_axis(sheet: Sheet, plot: Area, ranks: Sequence[int], title: str) -> None:
     pitch = plot.width / len(ranks)
-    for place in range(0, len(ranks), _stride(pitch, text_width(str(ranks[-1]), _SIZE) + 5)):
+    for place in range(0, len(ranks), stride(pitch, text_width(str(ranks[-1]), _SIZE) + 5)):
         x = plot.left + (place + 0.5) * pitch
         sheet.text(x, plot.bottom + 8, str(ranks[place]), size=_SIZE, colour=MUTED, align="center")
     sheet.text(plot.centre[0], plot.bottom + 20, title, size=7, colour=MUTED, align="center")

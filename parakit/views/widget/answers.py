@@ -22,6 +22,8 @@ from parakit.views.scene import Scene, Side, name_layout, name_mesh, name_shape
 from parakit.views.survey import LoadSurvey, Survey, main_mesh
 from parakit.views.widget.code import code_of
 
+PALETTE = {"ranks": palette.RANK_COLOURS, "many": palette.MANY_RANKS}
+
 _TRAFFIC_BINS, _WORST = 32, 12
 _FEW_RANKS, _FEW_SCENES = 64, 24
 
@@ -50,7 +52,7 @@ class Answers:
             "title": survey.title,
             "meshes": survey.meshes,
             "facts": survey.facts,
-            "palette": {"ranks": palette.RANK_COLOURS, "many": palette.MANY_RANKS},
+            "palette": PALETTE,
             "targetMesh": name_mesh(mesh).replace(" × ", ", ") if mesh else "",
             "problems": [problem._asdict() for problem in survey.problems],
             "folds": list(map(self._fold, survey.folds)),

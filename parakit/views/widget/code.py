@@ -68,7 +68,7 @@ def _one_layout_lines(plan: LoadPlan) -> list[str] | None:
     uniform = resolve_target(plan.source, longest)[0]
     if (list(uniform.items()), uniform.ties) != (list(plan.target.items()), plan.target.ties):
         return None
-    return [f"mesh = {_mesh_code(longest.mesh)}", f"target = {_layout_code(longest, 'mesh')}"]
+    return [f"mesh = {mesh_code(longest.mesh)}", f"target = {_layout_code(longest, 'mesh')}"]
 
 
 def _spec_lines(variable: str, specs: ModelSpecs, prefix: str = "") -> list[str]:
@@ -77,7 +77,7 @@ def _spec_lines(variable: str, specs: ModelSpecs, prefix: str = "") -> list[str]
     names = _named(f"{prefix}layout", layouts)
     values = {spec: _spec_code(spec, names) for spec in set(specs.values())}
     return [
-        *(f"{name} = {_mesh_code(mesh)}" for mesh, name in meshes.items()),
+        *(f"{name} = {mesh_code(mesh)}" for mesh, name in meshes.items()),
         *(f"{name} = {_layout_code(layout, meshes.get(layout.mesh, ''))}" for layout, name in names.items()),
         f"{variable} = pk.ModelSpecs({f'ties={specs.ties!r}' if specs.ties else ''})",
         *_assignments(variable, [(_NUMBER.split(name), values[spec]) for name, spec in specs.items()]),
@@ -134,7 +134,7 @@ def _numbers_code(numbers: tuple[int, ...]) -> str:
     return f"range({first}, {stop})" if first else f"range({stop})"
 
 
-def _mesh_code(mesh: Mesh) -> str:
+def mesh_code(mesh: Mesh) -> str:
     plain = all(axis.isidentifier() and axis.isascii() and not keyword.iskeyword(axis) for axis in mesh.axes)
     axes = ", ".join(f"{axis}={size}" for axis, size in mesh.axes.items()) if plain else repr(mesh.axes)
     return f"pk.Mesh({axes})" + ("" if mesh.in_default_order else f".with_ranks({_numbers_code(mesh.ranks)})")

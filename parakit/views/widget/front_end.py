@@ -43,7 +43,7 @@ def module(entry: str) -> str:
 
 @cache
 def style() -> str:
-    return _read("frame.css") + _read("drawing.css")
+    return _read("frame.css") + _read("drawing.css") + _read("search.css")
 
 
 def page(title: str, content: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython import get_ipython
 from IPython.display import publish_display_data
@@ -16,16 +16,20 @@ from IPython.display import publish_display_data
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-_CAPTION = "A still of the explorer. Run the cell to browse every tensor and to try other meshes."
-_CAPTION_ON_A_RANK = (
-    'A still, since a rank has no browser. In a plain cell: pk.explore(cluster.specs("model"))'
-)
+
+
+class Captions(NamedTuple):
+    in_a_notebook: str
+    on_a_rank: str
 
 
 class Stills:
     """The outputs of one widget. `draw(caption)` makes the picture, anew whenever `state()` has changed."""
 
-    def __init__(self, model_id: str, state: Callable[[], Hashable], draw: Callable[[str], Bundle]) -> None:
+    def __init__(
+        self, model_id: str, state: Callable[[], Hashable], draw: Callable[[str], Bundle], captions: Captions
+    ) -> None:
+        self._captions = captions
         self._model_id, self._state, self._draw = model_id, state, draw
         self._drawn: tuple[Hashable, Bundle] | None = None
         self._published: dict[bool, Hashable] = {}  # by whether the outputs name the widget
@@ -33,7 +37,7 @@ class Stills:
     def picture(self) -> Bundle:
         """The picture alone. Its base64 ends in the widget's id, after the end of the PNG."""
         if self._drawn is None or self._drawn[0] != self._state():
-            state, (data, metadata) = self._state(), self._draw(_CAPTION)
+            state, (data, metadata) = self._state(), self._draw(self._captions.in_a_notebook)
             png = base64.b64decode(data["image/png"])
             marked = base64.b64encode(png + bytes(-len(png) % 3)).decode() + self._model_id
             self._drawn = state, ({**data, "image/png": marked}, metadata)
@@ -42,7 +46,7 @@ class Stills:
     def bundle(self) -> Bundle:
         """An ordinary widget output, with the picture for whatever cannot run a widget."""
         if not _in_kernel():
-            return self._draw(_CAPTION_ON_A_RANK)
+            return self._draw(self._captions.on_a_rank)
         data, metadata = self.picture()
         view = {"version_major": 2, "version_minor": 1, "model_id": self._model_id}
         return {**data, _WIDGET_VIEW: view}, metadata

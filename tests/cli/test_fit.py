@@ -1,0 +1,89 @@
+"""`parakit fit`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from parakit.cli import main
+
+pytestmark = pytest.mark.slow
+
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+FIT = ("fit", "config.json", "--ranks", "2", "--batch-size", "2", "--length", "32", "--hardware", "h100")
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 128, **SIZES}))
+
+    def command(*arguments):
+        code = main(arguments)
+        out, err = capsys.readouterr()
+        return code, json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out, err
+
+    return command
+
+
+def test_the_best_plans_code_runs_and_its_dry_run_has_the_reported_figures(run):
+    code, report, _ = run(*FIT, "--json", "--html", "plans.html", "--details", "1")
+    best, names = report["best"], {}
+    assert (code, report["fits"], report["tokens"], report["html"]) == (0, True, 64, "plans.html")
+    assert report["plans"][0].items() <= best.items()
+    exec(best["code"], names)
+    ids = torch.zeros(2, 32, dtype=torch.int64)
+    dry = names["plan"].dry_run(names["model"], batch={"input_ids": ids, "labels": ids}, hardware="h100")
+    assert (names["plan"].mesh.axes, names["plan"].param_dtype) == (best["mesh"], torch.bfloat16)
+    assert best["peak_bytes"] == sum(best["bytes"].values()) == dry.peak_bytes_per_rank().max()
+    assert best["step_seconds"] == pytest.approx(dry.step_seconds)
+    assert "<title>Plans for 2 × h100</title>" in Path("plans.html").read_text()
+
+
+def test_when_nothing_fits_it_exits_with_1_and_says_what_would_help(run):
+    code, out, _ = run(*FIT, "--set", "memory=0.1MB", "--set", "reserved=0", "--top", "2")
+    lines = out.splitlines()
+    assert code == 1
+    assert lines[0].endswith("64 tokens a step, on 2 ranks of h100 with 85 kB usable on each")
+    assert lines[2].split() == ["plan", "mesh", "options", "peak", "step", "tokens/s", "verdict"]
+    assert ["too large" in line for line in lines[4:6]] == [True, True]
+    assert lines.index("No plan fits.") < len(lines) - 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--hardware", "h900"], "no hardware called 'h900'"),
+        (["--set", "ram=4GB"], "has no `ram`"),
+        (["--set", "memory=lots"], "`memory` is a number above 0, not 'lots'"),
+        (["--set", "memory"], "--set takes two parts"),
+        (["--dtype", "int8"], "--dtype takes a float dtype"),
+        (["--ranks", "0"], "--ranks"),
+        (["--html", "nowhere/plans.html"], "its folder does not exist"),
+    ],
+)
+def test_a_wrong_option_is_one_line(run, options, message):
+    code, out, err = run(*FIT, *options)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "There is no config at config.json"),
+        ("{", "not a valid JSON"),
+        ('{"model_type": "vit"}', "not a language model"),
+        (
+            '{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}',
+            "call pk.search_plans in Python",
+        ),
+    ],
+)
+def test_a_config_that_cannot_be_used_is_named(run, content, message):
+    Path("mine.py").write_text("open('ran', 'w')")
+    Path("config.json").unlink() if content is None else Path("config.json").write_text(content)
+    code, report, _ = run(*FIT, "--json")
+    assert (code, Path("ran").exists()) == (2, False)
+    assert message in report["error"]

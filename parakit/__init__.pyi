@@ -51,6 +51,7 @@ from .sharding.plan.styles import Tablewise as Tablewise
 from .sharding.plan.units import find_units as find_units
 from .sharding.sharding_plan import ShardingPlan as ShardingPlan
 from .sharding.simulate.hardware import Hardware as Hardware
+from .sharding.simulate.result import SimulatedRun as SimulatedRun
 from .sharding.training.clipping import clip_grad_norm_ as clip_grad_norm_
 from .sharding.training.optimizer import ShardedOptimizer as ShardedOptimizer
 from .sharding.training.sampler import Sampler as Sampler

@@ -34,6 +34,7 @@ RESULTS = {
     "LoadPlan",
     "SavePlan",
     "SearchExplorer",
+    "SimulatedRun",
 }
 
 

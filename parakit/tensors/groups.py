@@ -159,6 +159,17 @@ def device_mesh(mesh: Mesh, axes: Axes = None, *, device_type: str | None = None
     return cache[key]
 
 
+def turn_to(mesh: Mesh) -> None:
+    """To be called before a model's DTensors are made on a mesh.
+
+    Slices of two meshes can be equal, and torch's caches would then put new tensors on the earlier mesh.
+    """
+    cache = _CACHE.entries()
+    if cache.setdefault("last mesh", mesh) != mesh:
+        cache["last mesh"] = mesh
+        meshes.forget_meshes()
+
+
 def gather_values(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
     """A small picklable value from each rank of a group, in the group's order."""
     size = dist.get_world_size(group)

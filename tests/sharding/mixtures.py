@@ -43,7 +43,7 @@ class Mixture(nn.Module):
         self.router = nn.Linear(WIDTH, count + extra)
         is_stacked = loop == "stacked"
         self.experts = (
-            Stacked(count) if is_stacked else nn.ModuleList(MLP(WIDTH, 5 + n, WIDTH) for n in range(count))
+            Stacked(count) if is_stacked else nn.ModuleList(MLP(WIDTH, 5, WIDTH) for n in range(count))
         )
         self.shared_expert = MLP(WIDTH, 7, WIDTH)
 
@@ -125,11 +125,8 @@ def seeded(build, dtype=torch.float64):
     return build().to(dtype)
 
 
-def momentum(model):
-    """It tells a gradient of zero from none, as an expert without tokens has."""
-    return torch.optim.SGD(
-        [p for p in model.parameters() if p.requires_grad], lr=0.2, momentum=0.9, weight_decay=0.1
-    )
+# Momentum and decay tell a gradient of zero from none, which is what an expert without tokens has.
+SGD = {"lr": 0.2, "momentum": 0.9, "weight_decay": 0.1}
 
 
 class Run:
@@ -143,7 +140,8 @@ class Run:
         pk.shard(self.model, self.plan)
         for name, spec in pk.specs_of(self.model).items():
             assert spec == self.specs[name], f"{name} is {spec}, not {self.specs[name]}"
-        self.optimizer, self.oracle_optimizer = momentum(self.model), momentum(self.oracle)
+        self.optimizer = pk.ShardedOptimizer(self.model.named_parameters(), torch.optim.SGD, **SGD)
+        self.oracle_optimizer = torch.optim.SGD(self.oracle.parameters(), **SGD)
 
     @property
     def state(self):

@@ -73,7 +73,8 @@ class ListedExperts:
 
     def __init__(self, layer: ExpertLayer, resolved: Resolved) -> None:
         plan, axes = resolved.plan, layer.style.axes(resolved.plan.mesh)
-        self._caller, self._name, self._dtype = layer.caller, resolved.names[layer.caller], plan.param_dtype
+        self._caller, self._dtype = layer.caller, plan.param_dtype
+        self._name = repr(name) if (name := resolved.names[layer.caller]) else "the model"
         self._axis = Axis(plan.mesh, axes)
         # Ranks that share an expert's gradient must run it together, so they hear of each other's calls too.
         sharing = {*axes, *plan.batch_axes, *plan.data_axes}
@@ -133,7 +134,7 @@ class ListedExperts:
         name = f"Expert {expert.position} of {expert.tally.name!r}"
         if not _OPEN or _OPEN[-1] is not self:
             raise ShardingError(
-                f"{name} was called outside the forward of {self._name or 'the model'!r}, and its rank "
+                f"{name} was called outside the forward of {self._name}, and its rank "
                 "answers only during that. Call that module. To run experts again in the backward pass, "
                 "use the plan's recompute=."
             )

@@ -12,10 +12,10 @@ from torch import nn
 
 from parakit.geometry.mesh import Mesh
 from parakit.geometry.text import format_bytes, format_count
-from parakit.planning.dry_run import DryRun
 from parakit.planning.step_time import format_seconds
 from parakit.sharding.sharding_plan import ShardingPlan
 from parakit.sharding.simulate.hardware import Hardware
+from parakit.sharding.simulate.result import SimulatedRun
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,7 +48,7 @@ class Candidate:
     exact: bool
     fits: bool
     make_plan: Callable[[], ShardingPlan | None] = field(kw_only=True)
-    make_run: Callable[[], DryRun | None] = field(kw_only=True)
+    make_run: Callable[[], SimulatedRun | None] = field(kw_only=True)
 
     @cached_property
     def plan(self) -> ShardingPlan | None:
@@ -56,7 +56,7 @@ class Candidate:
         return self.make_plan()
 
     @cached_property
-    def run(self) -> DryRun | None:
+    def run(self) -> SimulatedRun | None:
         """Its dry run, which is made now if the search did without it. None if the plan is refused."""
         return self.make_run()
 
@@ -77,9 +77,10 @@ class SearchResult:
         advice: What would help, if no plan fits.
         is_complete: False if the search was interrupted, so that a faster plan may exist.
 
-    >>> mlp = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
-    >>> isinstance(mlp, torch.nn.Module)
-    True
+    >>> layer, rows = torch.nn.Linear(64, 64), torch.ones(2, 64)
+    >>> found = pk.search_plans(layer, rows, 1, "h100", loss_fn=lambda y, _: y.mean())
+    >>> found.to_frame()[["options", "verdict"]].values.tolist()
+    [['', 'best'], ['2 microbatches', 'slower']]
     """
 
     model: nn.Module

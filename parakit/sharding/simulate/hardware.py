@@ -78,7 +78,7 @@ class Hardware:
             object.__setattr__(self, name, int(getattr(self, name)))
 
     @classmethod
-    def preset(cls, name: str, **changes: Any) -> Hardware:
+    def preset(cls, name: str, /, **changes: Any) -> Hardware:
         """The 80 GB "a100" or "h100", or the "h200": SXM boards, 8 to a host, with a network card each."""
         if not isinstance(name, str) or name.lower() not in PRESETS:
             raise ShardingError(

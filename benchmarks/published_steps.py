@@ -1,0 +1,182 @@
+"""Step times that others have measured on GPUs, beside what a dry run says."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+import parakit as pk
+
+# Width, MLP width, layers, heads, key-value heads and vocabulary.
+LLAMAS = {
+    "Llama 3 8B": (4096, 14336, 32, 32, 8, 128256),
+    "Llama 3 70B": (8192, 28672, 80, 64, 8, 128256),
+    "Llama 3 405B": (16384, 53248, 126, 128, 8, 128256),
+    "Llama 2 13B": (5120, 13824, 40, 40, 40, 32000),
+    "Llama 2 70B": (8192, 28672, 80, 64, 8, 32000),
+}
+# Width, heads and layers.
+GPTS = {"GPT 22B": (6144, 64, 48), "GPT 175B": (12288, 96, 96), "GPT 530B": (20480, 128, 105)}
+# The boards of torchtitan's runs.
+H100_HBM2E = pk.Hardware.preset("h100", name="h100 96 GB", memory=95 * 2**30, memory_bandwidth=2.4e12)
+
+
+def llama(name: str) -> nn.Module:
+    keys = (
+        "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    )
+    config = transformers.LlamaConfig(**dict(zip(keys.split(), LLAMAS[name], strict=True)), use_cache=False)
+    with torch.device("meta"):
+        return transformers.LlamaForCausalLM(config)
+
+
+def selective_llama(name: str) -> nn.Module:
+    """It keeps the results of attention and of every other matrix product, and recomputes the rest."""
+
+    def contexts() -> Any:
+        products = {False: itertools.count(), True: itertools.count()}
+
+        def policy(context: Any, operation: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+            is_product = operation is torch.ops.aten.mm.default
+            keeps = (
+                next(products[context.is_recompute]) % 2 == 0 if is_product else "attention" in str(operation)
+            )
+            return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+        return create_selective_checkpoint_contexts(policy)
+
+    model = llama(name)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    return model
+
+
+def gpt(name: str) -> nn.Module:
+    width, heads, layers = GPTS[name]
+    config = transformers.GPT2Config(
+        51200, 2048, width, layers, heads, activation_function="gelu_pytorch_tanh", use_cache=False
+    )
+    with torch.device("meta"):
+        return transformers.GPT2LMHeadModel(config).half()
+
+
+def tokens(rows: int, length: int) -> dict[str, Tensor]:
+    ids = torch.empty(rows, length, dtype=torch.long, device="meta")
+    return {"input_ids": ids, "labels": ids}
+
+
+@dataclass(frozen=True)
+class Row:
+    """`is_held_out` rows were not looked at when the constants of the time model were set."""
+
+    name: str
+    model: Callable[[], nn.Module]
+    mesh: pk.Mesh
+    batch: tuple[int, int]
+    hardware: pk.Hardware | str
+    seconds: float
+    options: dict[str, Any] = field(default_factory=dict)
+    compiled: bool = False
+    is_held_out: bool = False
+
+    def error(self) -> float:
+        """Of the predicted step time, as a share of the published one."""
+        model = self.model()
+        plan = pk.auto_plan(model, self.mesh, **self.options)
+        run = plan.dry_run(model, batch=tokens(*self.batch), hardware=self.hardware, compiled=self.compiled)
+        return run.step_seconds / self.seconds - 1
+
+
+def torchtitan(
+    name: str, mesh: pk.Mesh, rows: int, recompute: str, per_second: int, hardware: Any, **more: bool
+) -> Row:
+    """From the rows of a data-parallel rank, and the tokens a second of one GPU."""
+    length, batch = 8192 if "Llama 3" in name else 4096, rows * mesh.axes["dp"]
+    options: dict[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
+    options |= {"recompute": LlamaDecoderLayer} if recompute == "full" else {}
+    options |= {"sequence": "tp"} if "tp" in mesh.axes else {}
+    return Row(
+        f"{name}, {mesh}, {recompute} recompute{', compiled' if more.get('compiled') else ''}",
+        partial(selective_llama if recompute == "selective" else llama, name),
+        mesh,
+        (batch, length),
+        hardware,
+        batch * length / mesh.size / per_second,
+        options,
+        **more,
+    )
+
+
+def megatron(name: str, stages: int, rows: int, seconds: tuple[float, float], **more: bool) -> list[Row]:
+    """Fused attention stands for the paper's selective recompute, since it too recomputes the scores."""
+    mesh, pipeline = pk.Mesh(tp=8), {}
+    if stages > 1:
+        mesh = pk.Mesh(pp=stages, tp=8)
+        pipeline = {
+            "pipeline": pk.Pipeline("pp", schedule="interleaved", stages_per_rank=3, microbatches=rows)
+        }
+    kinds = {"full recompute": {"recompute": GPT2Block}, "sequence parallel": {"sequence": "tp"}}
+    return [
+        Row(
+            f"{name}, {mesh}, {kind}",
+            partial(gpt, name),
+            mesh,
+            (rows, 2048),
+            "a100",
+            step,
+            pipeline | options,
+            **more,
+        )
+        for (kind, options), step in zip(kinds.items(), seconds, strict=True)
+    ]
+
+
+def llama_3_paper() -> Row:
+    """From 430 TFLOP/s a GPU, at 6 FLOPs a parameter and token, plus causal attention's."""
+    flops = 2048 * 8192 * (6 * 403.75e9 + 6 * 126 * 16384 * 8192)
+    pipeline = pk.Pipeline("pp", schedule="interleaved", stages_per_rank=4, microbatches=32)
+    options = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32, "sequence": "tp"}
+    mesh, model = pk.Mesh(pp=16, dp=64, tp=8), partial(llama, "Llama 3 405B")
+    name = f"Llama 3 405B, {mesh}, no recompute"
+    return Row(
+        name, model, mesh, (2048, 8192), "h100", flops / 8192 / 430e12, {**options, "pipeline": pipeline}
+    )
+
+
+_A100S = pk.Mesh(dp=64)
+ROWS = [
+    torchtitan("Llama 3 8B", pk.Mesh(dp=8), 2, "selective", 5762, H100_HBM2E),
+    torchtitan("Llama 3 8B", pk.Mesh(dp=8), 2, "selective", 6667, H100_HBM2E, compiled=True),
+    torchtitan("Llama 3 8B", pk.Mesh(dp=128), 2, "selective", 5605, H100_HBM2E),
+    torchtitan("Llama 3 8B", pk.Mesh(dp=128), 2, "selective", 6514, H100_HBM2E, compiled=True),
+    *megatron("GPT 22B", 1, 4, (1.42, 1.10)),
+    *megatron("GPT 175B", 8, 64, (18.13, 13.75)),
+    llama_3_paper(),
+    torchtitan("Llama 3 8B", _A100S, 1, "selective", 2973, "a100"),
+    torchtitan("Llama 3 70B", _A100S, 1, "full", 323, "a100", is_held_out=True),
+    torchtitan("Llama 2 13B", _A100S, 2, "no", 2162, "a100", is_held_out=True),
+    torchtitan("Llama 2 13B", _A100S, 2, "selective", 1904, "a100", is_held_out=True),
+    torchtitan("Llama 2 70B", _A100S, 1, "selective", 355, "a100", is_held_out=True),
+    torchtitan("Llama 2 70B", _A100S, 2, "full", 353, "a100", is_held_out=True),
+    torchtitan("Llama 3 405B", pk.Mesh(dp=16, tp=8), 2, "full", 109, H100_HBM2E, is_held_out=True),
+    *megatron("GPT 530B", 35, 280, (49.05, 37.83), is_held_out=True),
+]
+
+
+def main() -> None:
+    print("## Published steps\n\n| Run | GPU | Published step | Error | Held out |\n|---|---|---|---|---|")
+    for row in ROWS:
+        gpu = getattr(row.hardware, "name", row.hardware)
+        held_out = "yes" if row.is_held_out else "no"
+        print(f"| {row.name} | {gpu} | {row.seconds:.3g} s | {row.error():+.0%} | {held_out} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -95,7 +95,7 @@ class Wiretap(TorchDispatchMode):
         return dict(Counter(kind for kind, _, _ in self.calls))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if SplitTensor in types or DTensor in types:
+        if any(issubclass(kind, SplitTensor | DTensor) for kind in types):
             return NotImplemented  # The operations on their local tensors come here next.
         result = func(*args, **(kwargs or {}))
         name = func.__name__.replace("_", "")

@@ -29,6 +29,7 @@ from .integrations.transformers.loading import load as load
 from .integrations.transformers.planning import auto_plan as auto_plan
 from .integrations.transformers.pretrained import from_pretrained as from_pretrained
 from .integrations.transformers.pretrained import save_pretrained as save_pretrained
+from .integrations.transformers.searching import search_plans as search_plans
 from .planning.dry_run import DryRun as DryRun
 from .planning.load_plan import LoadPlan as LoadPlan
 from .planning.save_plan import SavePlan as SavePlan
@@ -49,6 +50,7 @@ from .sharding.plan.styles import Expertwise as Expertwise
 from .sharding.plan.styles import Rowwise as Rowwise
 from .sharding.plan.styles import Tablewise as Tablewise
 from .sharding.plan.units import find_units as find_units
+from .sharding.search.result import SearchResult as SearchResult
 from .sharding.sharding_plan import ShardingPlan as ShardingPlan
 from .sharding.simulate.hardware import Hardware as Hardware
 from .sharding.simulate.result import SimulatedRun as SimulatedRun

@@ -22,7 +22,13 @@ TOPICS = {
     "errors": "Errors",
 }
 # These know of transformers' models, but serve all.
-ROOMS = {"auto_plan": "sharding", "convert": "checkpoint", "load": "checkpoint", "plan_load": "planning"}
+ROOMS = {
+    "auto_plan": "sharding",
+    "convert": "checkpoint",
+    "load": "checkpoint",
+    "plan_load": "planning",
+    "search_plans": "sharding",
+}
 
 # Users get these from a call, so how they are constructed is no promise.
 RESULTS = {
@@ -34,6 +40,7 @@ RESULTS = {
     "LoadPlan",
     "SavePlan",
     "SearchExplorer",
+    "SearchResult",
     "SimulatedRun",
 }
 

@@ -15,7 +15,7 @@ from parakit.geometry.layout import Layout
 from parakit.geometry.spec import TensorSpec
 from parakit.sharding.parallel.activations import edges
 from parakit.sharding.parallel.activations.layouts import Cut, Peers
-from parakit.sharding.parallel.activations.tensor import SplitTensor
+from parakit.sharding.parallel.activations.tensor import SplitTensor, layout_along
 from parakit.sharding.parallel.collectives import Axis, chunk_sizes
 from parakit.sharding.parallel.pieces import working_piece
 from parakit.sharding.parallel.wrapping import wrap_forward
@@ -52,7 +52,9 @@ def _gathering(resolved: Resolved, placed: Placed) -> Callable[..., Any]:
             return forward(*args, **kwargs)
         whole = working_piece(getattr(owner, attribute), scale, plan.param_dtype)
         for axis, name, dim, sizes in reversed(cuts):
-            whole = (axis.gather if name in plan.batch_axes else axis.join)(whole, dim, sizes)
+            whole = (axis.gather if name in (*plan.batch_axes, plan.context) else axis.join)(
+                whole, dim, sizes
+            )
         try:
             vars(owner)[attribute] = whole  # This hides the parameter, which stays registered.
             return forward(*args, **kwargs)
@@ -86,10 +88,11 @@ class OutputLayout:
             )
         shape, done = list(x.shape), set[str]()
         last = layout.dims[-1] if len(layout.dims) == x.ndim > bool(batch) else ()
-        if isinstance(x, SplitTensor) and len(last) == 1 and last[0] not in batch:
+        if (own := layout_along(x, SplitTensor)) is not None and len(last) == 1 and last[0] not in batch:
             peers = Peers.named(process_group(mesh, last).group_name)
-            x = edges.to_share(x, Cut.chunks(peers, x.ndim - 1, shape[-1:]))
-            done.update(last)
+            if own.peers == peers:
+                x = edges.to_share(x, Cut.chunks(peers, x.ndim - 1, shape[-1:]))
+                done.update(last)
         x = edges.whole(x)
         if batch:
             axis = Axis(mesh, batch)

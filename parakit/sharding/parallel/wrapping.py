@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from parakit.sharding.parallel.replay import Replay
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
@@ -29,11 +33,19 @@ def recomputed(has_dtensors: bool, forward: Callable[..., Any], /, *args: Any, *
     """Activation checkpointing. `has_dtensors` says whether the module computes with split parameters."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    options: dict[str, Any] = {"use_reentrant": False}
-    if has_dtensors and torch.compiler.is_compiling():
-        options["context_fn"] = _KEEP_RANDOM_RESULTS
     # Keyword arguments go in as one value, so that none is taken for an option of `checkpoint`.
-    return checkpoint(lambda named, *rest: forward(*rest, **named), kwargs, *args, **options)
+    if torch.compiler.is_compiling():
+        options: dict[str, Any] = {"context_fn": _KEEP_RANDOM_RESULTS} if has_dtensors else {}
+        return checkpoint(
+            lambda named, *rest: forward(*rest, **named), kwargs, *args, use_reentrant=False, **options
+        )
+    replay, calls = Replay((args, kwargs)), itertools.count()
+
+    def run(named: dict[str, Any], *rest: Any) -> Any:
+        with replay.rewound() if next(calls) else nullcontext():
+            return forward(*rest, **named)
+
+    return checkpoint(run, kwargs, *args, use_reentrant=False)
 
 
 def _policy(_: object, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

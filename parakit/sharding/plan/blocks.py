@@ -17,6 +17,7 @@ from parakit.sharding.plan.adapters import wrapped_layers
 from parakit.sharding.plan.layers import is_linear, widths
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.rules import Activations, LayerRule
+from parakit.sharding.plan.sequences import sequence_dims
 from parakit.sharding.plan.styles import Colwise, Rowwise, Style
 from parakit.sharding.plan.units import Path, has_forward, module_paths
 
@@ -34,7 +35,7 @@ def activation_rules(
     styles: Styles,
     resharded: Collection[nn.Module],
 ) -> dict[nn.Module, LayerRule]:
-    """For each layer that has a style, the activations that it takes and returns."""
+    """For each layer that has a style or splits the sequence, the activations that it takes and returns."""
     rules = {layer: LayerRule(names[layer], style=style) for layer, style in styles.items()}
     candidates: dict[nn.Module, str] = {}
     for layer, style in styles.items():
@@ -65,6 +66,8 @@ def activation_rules(
             holder = next(m for m in reversed(paths[feeders[0]][:-1]) if wrapped_layers(m) == [m])
             if heads := _heads(holder, feeders, row, is_only_pair=len(pairs) == 1):
                 _check_heads(names[block], heads, axis, plan.mesh.axis_size(axis))
+    for module, dim in sequence_dims(model, plan, names, styles).items():
+        rules[module] = replace(rules.get(module) or LayerRule(names[module]), sequence_dim=dim)
     return rules
 
 

@@ -44,6 +44,9 @@ class LayerRule:
     is_output_local: bool = False
     is_unit: bool = False
     is_recomputed: bool = False
+    # Under `sequence` or `context`, the dim of the positions: in the input of a block and the ids of a table,
+    # which are split along it, and in the output of a Rowwise layer, which is reduce-scattered along it.
+    sequence_dim: int | None = None
 
 
 @dataclass(frozen=True, repr=False)

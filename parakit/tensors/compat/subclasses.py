@@ -57,6 +57,11 @@ def is_retracing() -> bool:
     return TracingContext.try_get() is not None and not traced_stack()
 
 
+def is_tracing() -> bool:
+    """Whether torch.compile is running this code on stand-ins."""
+    return TracingContext.try_get() is not None
+
+
 def name_of(operation: Operation) -> str:
     """Such as "add_" for aten.add_.Tensor."""
     return operation.overloadpacket.__name__
@@ -114,19 +119,36 @@ def hook_gradient(tensor: Tensor, key: str, hook: Callable[[Any], Any]) -> None:
         hooks.update({key: hook, **later})
 
 
+def gradient_hook(leaf: Tensor, key: str) -> Any:
+    """The hook that was set with this key, or None."""
+    hooks: Any = leaf._backward_hooks
+    return None if hooks is None else hooks.get(key)
+
+
+def replace_gradient_hook(leaf: Tensor, key: str, hook: Callable[[Any], Any]) -> None:
+    """As `hook_gradient`, but in place of an earlier hook with this key."""
+    hook_gradient(leaf, key, hook)
+    leaf._backward_hooks[key] = hook  # type: ignore[index]
+
+
 def group_named(name: str) -> dist.ProcessGroup:
     """The process group with this `group_name`."""
     return _resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def all_reduce(x: Tensor, reduction: str, group: str) -> Tensor:
-    """Out of place and traceable, as are the next two."""
+    """Out of place and traceable, as are the next three."""
     return _COLLECTIVES.wait_tensor(_COLLECTIVES.all_reduce(x.contiguous(), reduction, group))
 
 
 def all_gather(x: Tensor, size: int, group: str) -> Tensor:
     """The ranks' tensors, joined along dim 0."""
     return _COLLECTIVES.wait_tensor(_COLLECTIVES.all_gather_into_tensor(x.contiguous(), size, group))
+
+
+def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
+    """This rank's chunk, along dim 0, of the sum of the ranks' tensors."""
+    return _COLLECTIVES.wait_tensor(_COLLECTIVES.reduce_scatter_tensor(x.contiguous(), "sum", size, group))
 
 
 def all_to_all(x: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parakit.sharding.parallel.activations.gradients import keep_gradient_plain
 from parakit.sharding.parallel.activations.layouts import Cut, Peers, Terms
 from parakit.sharding.parallel.activations.share import Piece, Share
-from parakit.sharding.parallel.activations.tensor import SplitTensor, keep_gradient_plain, local_under, wrap
+from parakit.sharding.parallel.activations.tensor import SplitTensor, local_under, wrap
 from parakit.tensors.nested import apply_to_tensors, tensors_in
 
 
@@ -31,12 +32,12 @@ def with_whole_outputs(forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 def from_share(local: Tensor, cut: Cut, size: int) -> Tensor:
     """The activation of which this is the rank's share. It takes the share's memory over."""
-    return _FromShare.apply(local, cut, size)
+    return _FromShare.apply(_guarded(local) if cut.peers.is_outer else local, cut, size)
 
 
 def to_share(x: Tensor, cut: Cut, *, is_saved: bool = False) -> Tensor:
     """This rank's share. With `is_saved`, a write to `x` before the backward pass is torch's usual error."""
-    return _ToShare.apply(_guarded(x), cut, is_saved)
+    return _ToShare.apply(_guarded(x, cut.peers.is_outer), cut, is_saved)
 
 
 def fan_out(x: Tensor, peers: Peers) -> Tensor:
@@ -44,14 +45,24 @@ def fan_out(x: Tensor, peers: Peers) -> Tensor:
     return _FanOut.apply(_guarded(x), peers) if x.requires_grad and torch.is_grad_enabled() else x
 
 
-def summed(local: Tensor, peers: Peers) -> Tensor:
-    """The sum of the ranks' tensors."""
-    return _Sum.apply(local, peers, False)
+def gathered_for_all(x: Tensor, peers: Peers) -> Tensor:
+    """As `fan_out`, for an activation whose sequence is split. Its gradient is reduce-scattered."""
+    return _FanOut.apply(whole(x), peers) if x.requires_grad and torch.is_grad_enabled() else whole(x)
 
 
-def _guarded(x: Tensor) -> Tensor:
+def summed(local: Tensor, peers: Peers, into: Cut | None = None) -> Tensor:
+    """The sum of the ranks' tensors: whole, or reduce-scattered into a cut."""
+    return _Sum.apply(local, peers, into)
+
+
+def summed_plainly(local: Tensor, peers: Peers) -> Tensor:
+    """As `summed`, along an axis of any role. Each rank's tensor gets the sum's whole gradient."""
+    return _PlainSum.apply(local, peers)
+
+
+def _guarded(x: Tensor, is_outer: bool = False) -> Tensor:
     if torch.is_grad_enabled():
-        keep_gradient_plain(x)
+        keep_gradient_plain(x, is_outer=is_outer)
     return x
 
 
@@ -87,17 +98,30 @@ class _FanOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(grad, ctx.peers, True), None
+        return _Sum.apply(grad, ctx.peers, Terms(ctx.peers)), None
+
+
+class _PlainSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, peers: Peers) -> Tensor:
+        return peers.reduced(local)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return whole(grad), None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, peers: Peers, is_put_off: bool) -> Tensor:
+    def forward(ctx: Any, local: Tensor, peers: Peers, layout: Cut | Terms | None) -> Tensor:
         ctx.peers = peers
-        if not is_put_off:
+        if layout is None:
             return peers.reduced(local)
+        if isinstance(layout, Cut):
+            return wrap(Piece(layout.take_sum(local), layout, local.shape[layout.dim]).as_share())
         term = local.detach().contiguous()
-        return wrap(Share(term, Terms(peers), tuple(term.shape), term.stride()))
+        return wrap(Share(term, layout, tuple(term.shape), term.stride()))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -13,10 +13,13 @@ from typing import NamedTuple
 
 import torch
 
+from parakit.sharding.parallel.activations.layouts import Peers
 from parakit.tensors.compat.autograd import in_backward
 from parakit.tensors.compat.subclasses import example_of, is_retracing, traced_stack
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[3]}{os.sep}")
+# Taking the last position and growing a cache end a split sequence, as they should after a prompt.
+_DECODING = ("select", "slice", "cat")
 _reported: set[tuple[str, int]] = set()
 _recorders: list[list[Gather]] = []
 
@@ -50,7 +53,9 @@ def report_afresh() -> None:
     _reported.clear()
 
 
-def report(operation: str, shape: Sequence[int]) -> None:
+def report(operation: str, shape: Sequence[int], peers: Peers) -> None:
+    if peers.splits_sequence and operation in _DECODING and not torch.is_grad_enabled() and not in_backward():
+        return
     gather = Gather(operation, tuple(map(example_of, shape)), *_users_line(), in_backward())
     for recorder in _recorders:
         recorder.append(gather)
@@ -60,10 +65,15 @@ def report(operation: str, shape: Sequence[int]) -> None:
         return
     _reported.add(place)
     where = "in the backward pass" if gather.in_backward else f"at {gather.filename}:{gather.line}"
+    advice = (
+        "To accept that, filter this warning."
+        if peers.splits_sequence
+        else "To accept that, use Colwise(axis, gather=True) on the layer before it."
+    )
     warnings.warn_explicit(
         f"`{operation}` {where} needs the whole of a split activation of shape {gather.shape}, so the ranks "
-        "gather it. The results are right, but the step is slower. To accept that, use Colwise(axis, "
-        "gather=True) on the layer before it.",
+        f"gather it{' along the sequence' if peers.splits_sequence else ''}. The results are right, but the "
+        f"step is slower. {advice}",
         GatherWarning,
         *place,
     )

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from parakit.sharding.parallel.activations.layouts import Cut
-from parakit.sharding.parallel.activations.rules.views import VIEW_RULES
+from parakit.sharding.parallel.activations.layouts import Cut, Terms
+from parakit.sharding.parallel.activations.rules.views import VIEW_RULES, rearranged_term
 from parakit.sharding.parallel.activations.share import Share, in_order, order_of, whole_share
 from parakit.tensors.compat.subclasses import Operation, example_of
 
@@ -27,18 +27,21 @@ class Step(NamedTuple):
         if share.layout is None:
             found = self.operation(share.local, *self.args, **self.kwargs)
             return list(map(whole_share, found)) if isinstance(found, list | tuple) else whole_share(found)
-        rule = VIEW_RULES.get(self.operation) if isinstance(share.layout, Cut) else None
+        if isinstance(share.layout, Terms):
+            return rearranged_term(self.operation, share, self.args)
+        rule = VIEW_RULES.get(self.operation)
         return None if rule is None else rule(share, *self.args, **self.kwargs)
 
 
 class Memory:
     """`is_fixed` marks memory that compiled code has handed over, and whose views are not all known."""
 
-    __slots__ = ("base", "is_copied", "is_fixed")
+    __slots__ = ("base", "is_copied", "is_fixed", "writes")
 
     def __init__(self, base: Share, *, is_fixed: bool = False, is_copied: bool = False) -> None:
         self.base, self.is_fixed = base, is_fixed
         self.is_copied = is_copied  # A copy stands in for a view, so a write would not reach all.
+        self.writes = 0  # Torch counts none under inference mode.
 
     def view(self, steps: tuple[Step, ...]) -> Share | None:
         """The share that these steps lead to, or None if the present layout does not allow them."""

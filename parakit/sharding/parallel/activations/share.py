@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from parakit.sharding.parallel.activations.layouts import Cut
+from parakit.sharding.parallel.activations.layouts import Cut, Peers, Terms
+from parakit.tensors.compat.subclasses import example_of
 
 
 class Share(NamedTuple):
@@ -18,6 +19,7 @@ class Share(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    is_private: bool = False  # It must not be gathered.
 
     @property
     def ndim(self) -> int:
@@ -31,15 +33,23 @@ class Share(NamedTuple):
 class Piece(NamedTuple):
     """A rule's result in new memory: a local tensor, and a dim of `size` in all that is cut."""
 
-    local: Tensor
+    local: Any  # Or a Piece along the inner axis.
     cut: Cut
     size: int
+    is_private: bool = False
 
     def as_share(self, order: Sequence[int] | None = None) -> Share:
         """Dense, with its dims in this order in memory, outermost first."""
         local, dim = self.local, self.cut.dim
+        local = local.as_share(order) if isinstance(local, Piece) else in_order(local, order)
         shape = (*local.shape[:dim], self.size, *local.shape[dim + 1 :])
-        return Share(in_order(local, order), self.cut, shape, dense_strides(shape, order))
+        return Share(local, self.cut, shape, dense_strides(shape, order), 0, self.is_private)
+
+
+def term_share(term: Tensor, peers: Peers) -> Share:
+    """The sum of the ranks' terms, put off until something needs it."""
+    order = order_of([example_of(stride) for stride in term.stride()])
+    return Share(in_order(term, order), Terms(peers), tuple(term.shape), dense_strides(term.shape, order))
 
 
 def whole_share(whole: Tensor) -> Share:

@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 from parakit.errors import ShardingError
 from parakit.sharding.parallel.activations import edges, gathers
 from parakit.sharding.parallel.activations.layouts import Cut, Peers
-from parakit.sharding.parallel.activations.tensor import SplitTensor
+from parakit.sharding.parallel.activations.tensor import SplitTensor, layout_along
+from parakit.sharding.parallel.context.rows import ContextRows, sequence_cut
 from parakit.sharding.parallel.pieces import working_piece
 from parakit.sharding.plan.layers import is_transposed, widths
 from parakit.sharding.plan.options import PlanOptions
@@ -40,6 +41,7 @@ class SplitLinear:
         self._is_colwise, self._takes_share = isinstance(style, Colwise), rule.takes == "share"
         self._parts = style.parts if isinstance(style, Colwise) else None
         self._is_head = isinstance(style, Colwise) and style.keep_split
+        self._sequence_dim = rule.sequence_dim
         self._width = widths(module)[0]
         if self._takes_share:
             self._share_width = Cut.chunks(Peers.named(group), 0, [self._width]).local_size(self._width)
@@ -54,7 +56,7 @@ class SplitLinear:
                 f"{self._name!r} takes {self._width} features, but its input has shape {tuple(x.shape)}."
             )
         if not self._is_colwise:
-            return _rowwise(x, weight, bias, is_share, *self._common)
+            return _rowwise(x, weight, bias, is_share, self._sequence_dim, *self._common)
         # The logits of one position are for sampling, which needs them all.
         is_decoding = self._is_head and not torch.is_grad_enabled() and x.ndim == 3 and x.shape[1] == 1
         return _colwise(
@@ -87,13 +89,31 @@ def _colwise(
     dtype: torch.dtype | None,
 ) -> Tensor:
     peers, outputs = Peers.named(group), weight.shape[transposed]
-    if isinstance(x, SplitTensor):
-        if x.share().layout is not None:
-            gathers.report("linear", x.shape)
-        x = edges.whole(x)
-    piece, bias = working_piece(weight, 1, dtype), None if bias is None else working_piece(bias, 1, dtype)
-    y = F.linear(x if peers.size == 1 else edges.fan_out(x, peers), piece.T if transposed else piece, bias)
-    if peers.size == 1 or (returns == "share" and parts is None):
+    rows = ContextRows.of(x)
+    piece = working_piece(weight, rows.grad_scale, dtype)
+    bias = None if bias is None else working_piece(bias, rows.grad_scale, dtype)
+    y = F.linear(_input_of_all(x, rows, peers, weight.requires_grad), piece.T if transposed else piece, bias)
+    return rows.wrap(y if peers.size == 1 else _as_returned(y, peers, outputs, returns, parts))
+
+
+def _input_of_all(x: Tensor, rows: ContextRows, peers: Peers, is_saved: bool) -> Tensor:
+    """The plain input that the ranks share. Layers with one input, such as q, k and v, gather it once."""
+    if isinstance(x, SplitTensor) and (known := x.recall(peers)) is not None:
+        return known
+    local = rows.take(x, is_saved=is_saved)
+    layout = layout_along(local, SplitTensor)
+    if layout is not None and not layout.peers.splits_sequence:
+        gathers.report("linear", x.shape, layout.peers)
+    elif isinstance(x, SplitTensor) and layout is not None and layout.peers.name == peers.name:
+        x.remember(peers, gathered := edges.gathered_for_all(local, peers))
+        return gathered
+    return edges.whole(local) if peers.size == 1 else edges.fan_out(edges.whole(local), peers)
+
+
+def _as_returned(
+    y: Tensor, peers: Peers, outputs: int, returns: str, parts: tuple[int, ...] | None
+) -> Tensor:
+    if returns == "share" and parts is None:
         return y
     split = edges.from_share(y, Cut.chunks(peers, y.ndim - 1, [outputs]), outputs)
     if returns == "whole" or parts is None:
@@ -109,15 +129,19 @@ def _rowwise(
     weight: Tensor,
     bias: Tensor | None,
     is_share: bool,
+    sequence_dim: int | None,
     group: str,
     transposed: bool,
     dtype: torch.dtype | None,
 ) -> Tensor:
-    peers, piece = Peers.named(group), working_piece(weight, 1, dtype)
+    peers, rows = Peers.named(group), ContextRows.of(x)
+    piece, x = working_piece(weight, rows.grad_scale, dtype), rows.take(x, is_saved=weight.requires_grad)
     if peers.size == 1:
         x = edges.whole(x)
     elif not is_share:
         x = edges.to_share(x, Cut.chunks(peers, x.ndim - 1, x.shape[-1:]), is_saved=weight.requires_grad)
     y = F.linear(x, piece.T if transposed else piece)
-    y = y if peers.size == 1 else edges.summed(y, peers)
+    if peers.size > 1:
+        y = edges.summed(y, peers, sequence_cut(Peers.named(group, "sequence"), y.shape[:-1], sequence_dim))
+    y = rows.wrap(y)
     return y if bias is None else y + bias.to(y.dtype)

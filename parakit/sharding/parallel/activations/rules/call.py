@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from parakit.sharding.parallel.activations.layouts import Cut
-from parakit.sharding.parallel.activations.share import Piece, Share, leaves, map_leaves
+from parakit.sharding.parallel.activations.share import Piece, Share, leaves, map_leaves, term_share
+from parakit.tensors.compat.autograd import in_backward
 from parakit.tensors.compat.subclasses import Operation, by_name
 
 
@@ -20,6 +22,7 @@ class Call:
     """Arguments are Shares where they are split. `lead` is the Share whose cut the others follow.
 
     A rule decides by whole shapes and cuts alone, never by a local tensor: that keeps the ranks in step.
+    A local tensor may itself be split along the tensor axis, and acts as a plain one.
     It returns a Piece for each result that stays split, and a plain tensor for each that is whole.
     """
 
@@ -56,6 +59,15 @@ class Call:
         """The results, each cut along this dim."""
         cut = self.cut.at(dim)
         return map_leaves(lambda local: Piece(local, cut, self.size), Tensor, results)
+
+    def summed(self, term: Tensor) -> Any:
+        """The sum of the ranks' terms. That of a gradient along a context axis is put off: most belong to
+        a parameter, which needs no collective here.
+        """
+        return term_share(term, self.cut.peers) if self.puts_sums_off() else self.cut.peers.reduced(term)
+
+    def puts_sums_off(self) -> bool:
+        return self.cut.peers.is_outer and in_backward() and not torch.is_grad_enabled()
 
     def require_all_ranks(self) -> None:
         """Many kernels refuse an empty tensor, and would do so on one rank alone."""

@@ -38,6 +38,8 @@ def _sum(call: Call, *, is_mean: bool = False) -> Any:
     if call.cut.dim not in dims:
         return along_others(call, dims)
     dtype = arguments["dtype"] or x.local.dtype
+    if call.puts_sums_off() and dtype.is_floating_point and not is_mean:
+        return call.summed(x.local.sum(dims, arguments.get("keepdim", False), dtype=dtype))
     require(dtype.is_floating_point or not (is_mean or dtype.is_complex or arguments["dtype"]))
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
     total = call.cut.peers.reduced(x.local.sum(dims, arguments.get("keepdim", False), dtype=wide))
@@ -57,7 +59,7 @@ def _norm(call: Call) -> Any:
 def _norm_backward(call: Call) -> Any:
     """Each rank has its own part of the gradients of the weight and the bias."""
     grad, *shared = _norm(call)
-    return grad, *(None if part is None else call.cut.peers.reduced(part.local) for part in shared)
+    return grad, *(None if part is None else call.summed(part.local) for part in shared)
 
 
 def _index(call: Call) -> Any:
@@ -81,6 +83,8 @@ def _cat(call: Call) -> Any:
     if dim != cut.dim:
         return call.pieces(torch.cat([*empty, *(call.local(x, cut.dim) for x in tensors)], dim), cut.dim)
     tensors = [x for x in tensors if x.shape[dim] != 0]
+    # A key-value cache would grow on the first rank alone.
+    require(not cut.peers.splits_sequence or all(x.shape[dim] >= cut.peers.size for x in tensors))
     cuts = [x.layout if isinstance(x, Share) else Cut.chunks(cut.peers, dim, [x.shape[dim]]) for x in tensors]
     require(all(own.dim == dim for own in cuts))
     parts = [part for x, own in zip(tensors, cuts, strict=True) for part in own.spelled_out(x.shape[dim])]
@@ -116,7 +120,12 @@ def _slice_backward(call: Call) -> Any:
     cut, size, local_shape = call.cut, shape[call.cut.dim], list(shape)
     if dim % len(shape) == cut.dim:
         low, high = bounds(size, start, end)
-        if step == 1 and high - low != size:
+        even = Cut.even(cut.peers, cut.dim, size)
+        found = even.within(size, low, high) if step == 1 and cut.peers.splits_sequence else None
+        if found is not None:
+            grad = grad._replace(local=grad.under(found[0]))
+            cut, start, end = even, found[1], found[1] + grad.local.shape[dim]
+        elif step == 1 and high - low != size:
             before, after = (_chunked(cut, width) for width in (low, size - high))
             start = sum(part[cut.peers.index] for part in before)
             end = start + grad.local.shape[dim]
@@ -128,6 +137,26 @@ def _slice_backward(call: Call) -> Any:
     return Piece(call.operation(grad.local, local_shape, dim, start, end, step), cut, size)
 
 
+def _whole_extreme(reduction: str, call: Call) -> Tensor:
+    """Whether any or all elements are true, as when a model looks for infinities."""
+    call.require_all_ranks()
+    found = call.operation(call.lead.local)
+    return call.cut.peers.reduced(found.to(torch.uint8), reduction).to(found.dtype)
+
+
+def _lookup(call: Call) -> Any:
+    table, ids = call.args[:2]
+    require(isinstance(table, Tensor))
+    return call.pieces(call.operation(table, ids.local, *call.args[2:]), call.cut.dim)
+
+
+def _lookup_backward(call: Call) -> Any:
+    grad, ids, rows, padding, is_scaled_by_frequency = call.args
+    dim = call.cut.dim
+    require(dim < ids.ndim and not is_scaled_by_frequency)
+    return call.summed(call.operation(call.local(grad, dim), call.local(ids, dim), rows, padding, False))
+
+
 def _chunked(cut: Cut, width: int) -> list[tuple[int, ...]]:
     return Cut.chunks(cut.peers, cut.dim, [width]).spelled_out(width) if width != 0 else []
 
@@ -136,9 +165,13 @@ RULES: Rules = {
     **named(
         "amax amin max.dim min.dim argmax argmin prod.dim_int any.dim all.dim var.correction std.correction "
         "var_mean.correction linalg_vector_norm cumsum cumprod sort topk flip roll index_select "
-        "glu glu_backward _safe_softmax",
+        "glu glu_backward _safe_softmax scatter scatter_ scatter_add scatter_add_",
         along_others,
     ),
+    "any.default": lambda call: _whole_extreme("max", call),
+    "all.default": lambda call: _whole_extreme("min", call),
+    "embedding": _lookup,
+    "embedding_dense_backward": _lookup_backward,
     "sum": _sum,
     "mean": lambda call: _sum(call, is_mean=True),
     **named("tril triu", lambda call: along_others(call, _last_dims(call, 2))),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -56,9 +57,11 @@ def _logsumexp(call: Call) -> Any:
     return result if call.named()["keepdim"] else result.squeeze(dims).clone()
 
 
-def _gather(call: Call) -> Tensor:
+def _gather(call: Call) -> Any:
     """Picks entries along the split dim, such as the log-probabilities of some tokens."""
     x, _, index = call.args
+    if call.cut.dim not in worked_dims(call):
+        return along_others(call)
     require(isinstance(x, Share) and isinstance(index, Tensor) and worked_dims(call) == [call.cut.dim])
     require(x.local.is_floating_point())
     call.require_all_ranks()
@@ -91,20 +94,77 @@ def _own_classes(call: Call) -> dict[str, Any]:
     return {**arguments, "self": x.local, "target": own, "weight": weight, "ignore_index": ELSEWHERE}
 
 
+def check_range(positions: Tensor, size: int) -> None:
+    """Fails on every rank for one that is out of range, and not only on the rank that gets it."""
+    positions.new_empty(size, dtype=torch.bool).index_select(0, positions.reshape(-1))
+
+
+def _splits_rows(call: Call) -> bool:
+    x = call.named()["self"]
+    require(isinstance(x, Share) and x.ndim > 1)
+    call.follow(x)
+    return call.cut.dim != 1
+
+
+def _own_rows(call: Call) -> dict[str, Any]:
+    """The arguments of a loss of this rank's rows."""
+    arguments, dim = call.named(), call.cut.dim
+    call.require_all_ranks()
+    own = {"self": arguments["self"].local, "target": call.local(arguments["target"], max(dim - 1, 0))}
+    if "grad_output" in arguments:
+        grad = arguments["grad_output"]
+        own["grad_output"] = call.local(grad, max(dim - 1, 0) if grad.ndim else None)
+    require(not isinstance(arguments["weight"], Share))
+    return {**arguments, **own, "target": own["target"].contiguous()}
+
+
 def _nll_loss(call: Call) -> Any:
-    arguments, peers = _own_classes(call), call.cut.peers
+    splits_rows, peers = _splits_rows(call), call.cut.peers
+    arguments = _own_rows(call) if splits_rows else _own_classes(call)
+    ignored = arguments["ignore_index"]
+    if splits_rows and isinstance(target := call.named()["target"], Tensor):
+        check_range(target.masked_fill(target == ignored, 0).long(), call.lead.shape[1])
     losses, no_weight = call.operation(*{**arguments, "reduction": _NO_REDUCTION}.values())
     if arguments["reduction"] == _NO_REDUCTION:
-        return peers.reduced(losses), no_weight
+        return call.pieces(losses, max(call.cut.dim - 1, 0)) if splits_rows else peers.reduced(
+            losses
+        ), no_weight
     target, weight, wide = arguments["target"], arguments["weight"], _widened(losses)
-    weights = (target != ELSEWHERE) * (1 if weight is None else weight[target])
+    counts = target != ignored
+    weights = counts if weight is None else counts * weight[target * counts]
     total, count = peers.reduced(torch.stack([wide.sum(), weights.sum(dtype=wide.dtype)]))
     loss = total / count if arguments["reduction"] == _MEAN else total
     return loss.to(losses.dtype, copy=True), count.to(losses.dtype, copy=True)
 
 
 def _nll_loss_backward(call: Call) -> Any:
-    return call.pieces(call.operation(*_own_classes(call).values()), call.cut.dim)
+    arguments = _own_rows(call) if _splits_rows(call) else _own_classes(call)
+    return call.pieces(call.operation(*arguments.values()), call.cut.dim)
+
+
+def _each_element(call: Call) -> tuple[Any, int]:
+    """A loss such as the squared error, or its gradient, before the reduction. And that reduction."""
+    arguments = call.named()
+    require(all(x.ndim == 0 or tuple(x.shape) == call.lead.shape for x in call.operands()))
+    call.require_all_ranks()
+    local = {
+        name: call.local(x, call.cut.dim if x.ndim else None) if isinstance(x, Share | Tensor) else x
+        for name, x in arguments.items()
+    }
+    return call.operation(**{**local, "reduction": _NO_REDUCTION}), arguments["reduction"]
+
+
+def _elementwise_loss(call: Call) -> Any:
+    losses, reduction = _each_element(call)
+    if reduction == _NO_REDUCTION:
+        return call.pieces(losses, call.cut.dim)
+    total = call.cut.peers.reduced(_widened(losses).sum())
+    return (total / math.prod(call.lead.shape) if reduction == _MEAN else total).to(losses.dtype)
+
+
+def _elementwise_loss_backward(call: Call) -> Any:
+    grad, reduction = _each_element(call)
+    return call.pieces(grad / math.prod(call.lead.shape) if reduction == _MEAN else grad, call.cut.dim)
 
 
 RULES: Rules = {
@@ -116,4 +176,6 @@ RULES: Rules = {
     "gather.default": _gather,
     **named("nll_loss_forward nll_loss2d_forward", _nll_loss),
     **named("nll_loss_backward nll_loss2d_backward", _nll_loss_backward),
+    **named("mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits", _elementwise_loss),
+    **named("mse_loss_backward smooth_l1_loss_backward huber_loss_backward", _elementwise_loss_backward),
 }

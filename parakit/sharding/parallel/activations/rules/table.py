@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from parakit.sharding.parallel.activations.layouts import Cut, Terms
-from parakit.sharding.parallel.activations.rules import dims, elementwise, losses, products
+from parakit.sharding.parallel.activations.rules import attention, dims, elementwise, losses, products
 from parakit.sharding.parallel.activations.rules.call import Call, Declined, Rule, require
-from parakit.sharding.parallel.activations.share import Piece, Share, leaves, map_leaves, order_of
+from parakit.sharding.parallel.activations.share import Piece, Share, leaves, map_leaves, order_of, term_share
 from parakit.tensors.compat import subclasses
 from parakit.tensors.compat.subclasses import Operation, example_of
 
-_RULES = elementwise.RULES | dims.RULES | products.RULES | losses.RULES
+_RULES = elementwise.RULES | dims.RULES | products.RULES | losses.RULES | attention.RULES
+_LINEAR = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default, torch.ops.aten.sum.dim_IntList)
 _META = torch.device("meta")
 
 
@@ -24,7 +25,7 @@ def apply_rule(operation: Operation, args: list[Any], kwargs: dict[str, Any], wr
     shares = leaves(Share, (*args, *kwargs.values()))
     first = shares[0].layout
     if isinstance(first, Terms):
-        return _add_terms(operation, args, kwargs, first)
+        return _on_terms(operation, args, kwargs, first)
     rule = rule_for(operation)
     require(all(isinstance(share.layout, Cut) and share.layout.peers == first.peers for share in shares))
     if rule is None or (written and (len(written) > 1 or not isinstance(written[0], Share))):
@@ -52,8 +53,15 @@ def rule_for(operation: Operation) -> Rule | None:
     return elementwise.pointwise if torch.Tag.pointwise in tags and not tags & unfit else None
 
 
-def _add_terms(operation: Operation, args: list[Any], kwargs: dict[str, Any], terms: Terms) -> Share:
-    """This is how several Colwise layers with one input come to share one all-reduce."""
+def _on_terms(operation: Operation, args: list[Any], kwargs: dict[str, Any], terms: Terms) -> Share:
+    """This is how several Colwise layers with one input come to share one all-reduce, and how a parameter's
+    gradient gets through a cast or a broadcast with none.
+    """
+    if terms.peers.is_outer and operation in _LINEAR:
+        local = args[0].local
+        require((kwargs.get("dtype") or local.dtype).is_floating_point)
+        require(kwargs.get("device") in (None, local.device))
+        return term_share(operation(local, *args[1:], **kwargs), terms.peers)
     require(operation is torch.ops.aten.add.Tensor and not kwargs)
     require(all(isinstance(x, Share | Tensor) and tuple(x.shape) == tuple(args[0].shape) for x in args))
     require(all(x.layout == (terms if isinstance(x, Share) else torch.strided) for x in args))

@@ -149,12 +149,24 @@ def _slice(
     if dim != cut.dim:
         local = aten.slice.Tensor(x.local, dim, start, end, step)
         return _stretch(x, local, cut, dim, low, local.shape[dim], step)
+    if step == 1 and cut.peers.splits_sequence:
+        return _positions(x, low, high)
     if step == 1:
         found = _split_with_sizes(x, [low, high - low, size - high], dim)
         return found[1] if isinstance(found, list) else found
     if not takes_from_each_unit(cut, size, low, high, step):
         return None
     return _stretch(x, aten.slice.Tensor(x.local, dim, low, None, step), cut, dim, low, size // step, step)
+
+
+def _positions(x: Share, low: int, high: int) -> Share | None:
+    """Some of a sequence, such as all but its last position. Any uneven cut of that serves."""
+    dim = x.layout.dim
+    if (found := x.layout.within(x.shape[dim], low, high)) is None:
+        return None
+    cut, skipped = found
+    local = aten.slice.Tensor(x.local, dim, skipped, skipped + cut.local_size(high - low))
+    return _stretch(x, local, cut, dim, low, high - low)
 
 
 def takes_from_each_unit(cut: Cut, size: int, low: int, high: int, step: int) -> bool:
@@ -207,6 +219,18 @@ def _view_as_real(x: Share) -> Share:
     return Share(torch.view_as_real(x.local), x.layout, (*x.shape, 2), strides, 2 * x.offset)
 
 
+def rearranged_term(operation: Operation, x: Share, args: Sequence[Any]) -> Share | None:
+    """A weight's gradient passes such views on its way, and stays a term for the data axes to add up."""
+    if operation not in _REARRANGING or not x.layout.peers.is_outer:
+        return None
+    local = operation(x.local, *args)
+    return Share(local, x.layout, tuple(local.shape), local.stride(), x.offset)
+
+
+_REARRANGING = {
+    *(aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.transpose.int, aten.t.default),
+    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+}
 VIEW_RULES: dict[Operation, Callable[..., Any]] = {
     aten.view.default: _view,
     aten._unsafe_view.default: _view,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
@@ -54,15 +54,15 @@ def selective_llama(name: str) -> nn.Module:
         return create_selective_checkpoint_contexts(policy)
 
     model = llama(name)
-    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    for layer in model.model.layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
     return model
 
 
 def gpt(name: str) -> nn.Module:
     width, heads, layers = GPTS[name]
-    config = transformers.GPT2Config(
-        51200, 2048, width, layers, heads, activation_function="gelu_pytorch_tanh", use_cache=False
-    )
+    sizes = {"n_embd": width, "n_head": heads, "n_layer": layers, "n_positions": 2048, "vocab_size": 51200}
+    config = transformers.GPT2Config(**sizes, activation_function="gelu_pytorch_tanh", use_cache=False)
     with torch.device("meta"):
         return transformers.GPT2LMHeadModel(config).half()
 

@@ -3,8 +3,8 @@
 # A GPU's matrix product runs at this share of the peak, plus the time to fetch its operands. It fetches them
 # once for each square tile of the result with this side. Fused attention works on far smaller tiles.
 TENSOR_CORE_SHARE = 0.92
-MATMUL_TILE = 1400
-ATTENTION_TILE = 440
+MATMUL_TILE = 1000
+ATTENTION_TILE = 320
 # The shares of the peak bandwidth that elementwise kernels and NCCL reach.
 MEMORY_SHARE = 0.8
 LINK_SHARE = 0.8

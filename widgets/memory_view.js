@@ -6,14 +6,14 @@ import { caption, roundSteps, textWidth } from "./labels.js";
 import { rectangle } from "./tiles.js";
 
 const CURVE_HEIGHT = 270;
-const TABLE_WIDTH = 270;
+const TABLE_WIDTH = 330;
 
 export function createMemoryView() {
   const element = html("div", { class: "pk-memory" });
 
   function show(answer) {
     const { curves, kinds, notes } = answer;
-    const isWide = element.clientWidth >= 760;
+    const isWide = element.clientWidth >= 820;
     const width = element.clientWidth - (isWide ? TABLE_WIDTH + 24 : 0);
     const [plot, tables] = [html("div"), html("section", { style: isWide && `width:${TABLE_WIDTH}px` })];
     const choices = curves.map((curve, place) => [`${place}`, `${curve.name}: ${formatBytes(curve.peakBytes)}`]);

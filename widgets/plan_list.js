@@ -94,7 +94,9 @@ export function createPlanList(choose, onFilter) {
     filter();
   }
 
-  return { element, show, mark };
+  const update = (plan) => rows.get(plan.number)?.replaceChildren(...planRow(plan, choose).childNodes);
+
+  return { element, show, mark, update };
 }
 
 /** A word must start one of the plan's, so that pp=2 does not find tp=2; a number must be whole. */

@@ -66,7 +66,7 @@ export function createScatter(choose) {
 
   function hover(point) {
     const unplotted = overview.plans.length - points.length;
-    const hint = `Click a plan.${unplotted ? ` Only the list has the ${formatCount(unplotted, "plan")} without figures.` : ""}`;
+    const hint = `Click a plan.${unplotted ? ` The list also has ${formatCount(unplotted, "plan")} without figures.` : ""}`;
     fill(hoverRing, point && ringOn(point));
     fill(readout, point ? planLine(point.plan) : hint);
     chart.style.cursor = point ? "pointer" : "";

@@ -73,11 +73,22 @@ export function createSearchApp(host) {
     async function drawAnswer(answer) {
       if (plan.verdict === "refused") return pane.put(html("p", { class: "pk-muted" }, "This plan cannot be built."));
       if (tab === "Code") return pane.put(codeView(answer));
+      if (!plan.exact && answer.figures) replaceBounds(plan, answer.figures);
       pane.put(views[tab].element);
       await views[tab].show(answer, ask);
     }
 
     pane.show(askOnceSettled, drawAnswer, WORKING);
+  }
+
+  /** A plan that the search passed over has now had its dry run, so its point moves to its true place. */
+  function replaceBounds(plan, figures) {
+    Object.assign(plan, figures, { exact: true, speed: search.overview.tokens / figures.seconds });
+    if (!plan.fits) plan.verdict = "too large";
+    scatter.show(search.overview);
+    scatter.mark(selection);
+    list.update(plan);
+    fill(summary, factsOfPlan(plan));
   }
 
   async function open(ask, chosen) {

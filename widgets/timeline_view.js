@@ -12,7 +12,8 @@ export function createTimelineView() {
   const element = html("div", { class: "pk-timeline" });
 
   function show(answer) {
-    const { step: seconds, parts, kinds, notes } = answer;
+    const { figures, parts, kinds, notes } = answer;
+    const { seconds } = figures;
     const share = ([name, length, colour]) =>
       html("i", { title: name, style: `flex:${length / seconds} 0 0;background:${colour}` });
     const part = ([name, length, colour]) =>
@@ -65,8 +66,9 @@ function laneChart({ seconds, kinds, lanes }, width) {
         .filter(([start, end]) => end > first && start < first + length)
         .map((span) => ({ span, place: placeOf(lane, span) })),
     );
+    const longest = bars.reduce((most, { span }) => Math.max(most, span[4].length), 0);
     const label = ({ span: [, , , , text], place: { x, y, w, h } }) =>
-      text && textWidth(text, 9.5) + 3 < w && svg("text", { x: x + w / 2, y: y + h / 2, "font-size": 9.5 }, text);
+      text && textWidth(text.padStart(longest, "0"), 9.5) + 2 < w && svg("text", { x: x + w / 2, y: y + h / 2, "font-size": 9.5 }, text);
     const ticks = roundSteps(first, first + length, Math.max(2, plot.w / 100));
     // Close up, times differ only in their later digits.
     const tickName = (time, place) => (place && first ? `+${formatSeconds(time - ticks[0])}` : formatSeconds(time));

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -259,7 +260,7 @@ def fit(
     compiled: Annotated[bool, typer.Option("--compiled", help="Assume torch.compile.")] = False,
     top: Annotated[int, typer.Option(min=1, help="How many plans the table lists.")] = 10,
     html: Html = None,
-    details: Annotated[int, typer.Option(min=0, help="How many plans the page has all details of.")] = 12,
+    details: Annotated[int, typer.Option(min=0, help="How many plans the page has all details of.")] = 5,
     as_json: Json = False,
     progress: Bar = None,
 ) -> int:
@@ -273,6 +274,7 @@ def fit(
     model, model_code = fitting.model_from(config, stored)
     options: dict[str, Any] = {} if computed == stored else {"param_dtype": computed}
     batch = fitting.batch_of(batch_size, length)
+    progress = sys.stderr.isatty() if progress is None else progress
     found = pk.search_plans(
         model, batch, ranks=ranks, hardware=machines, compiled=compiled, progress=progress, **options
     )

@@ -86,6 +86,8 @@ def model_from(name_or_path: str, dtype: torch.dtype) -> tuple[torch.nn.Module, 
     code = [
         "import transformers",
         "",
+        "import parakit as pk",
+        "",
         f"config = transformers.AutoConfig.from_pretrained({name_or_path!r})",
         'with torch.device("meta"):',
         f"    model = transformers.{auto}.from_config(config, dtype={dtype})",
@@ -142,7 +144,7 @@ def print_report(found: SearchResult, report: dict[str, Any], top: int) -> None:
     )
     numbers = ("plan", "peak", "step", "tokens/s")
     rows = [(number, *_cells(plan)) for number, plan in enumerate(report["plans"][:top])]
-    print_table(["plan", "mesh", "options", *numbers[1:], "verdict"], rows, right=numbers)
+    print_table(["plan", "mesh", "options", *numbers[1:], "verdict", "reason"], rows, right=numbers)
     rest = Counter(plan["verdict"] for plan in report["plans"][top:])
     if rest:
         print_line(f"Others: {', '.join(f'{count:,} {verdict}' for verdict, count in rest.items())}.")
@@ -181,5 +183,6 @@ def _cells(plan: dict[str, Any]) -> tuple[str, ...]:
         "-" if plan["peak_bytes"] is None else least + format_bytes(plan["peak_bytes"]),
         least + format_seconds(plan["step_seconds"]) if plan["step_seconds"] else "-",
         f"{most}{plan['tokens_per_second']:,.0f}" if plan["tokens_per_second"] else "-",
-        ": ".join(filter(None, (plan["verdict"], plan["reason"]))),
+        plan["verdict"],
+        plan["reason"],
     )

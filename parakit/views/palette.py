@@ -18,7 +18,13 @@ MEMORY_COLOURS = {
     "activations": "#EE8866",
     "temporaries": "#EEDD88",
 }
-WORK_COLOURS = {"forward": "#77AADD", "backward": "#44BB99", "weights": "#BBCC33", "optimizer": "#9C7BE0"}
+WORK_COLOURS = {
+    "forward": "#77AADD",
+    "backward": "#44BB99",
+    "weights": "#BBCC33",
+    "optimizer": "#9C7BE0",
+    "other": "#B4BEDF",
+}
 COLLECTIVE_COLOURS = ("#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#C9A27A", "#D98CD0")
 IDLE = "#A9B1C0"
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from parakit.sharding.search.result import Candidate, SearchResult
     from parakit.sharding.sharding_plan import ShardingPlan
 
-_PLANS_IN_A_PAGE, _MOST_CODE_IN_A_PAGE = 12, 5000
+_PLANS_IN_A_PAGE, _MOST_CODE_IN_A_PAGE = 5, 5000
 
 
 class SearchExplorer(LiveView):

@@ -46,7 +46,7 @@ def test_when_nothing_fits_it_exits_with_1_and_says_what_would_help(run):
     lines = out.splitlines()
     assert code == 1
     assert lines[0].endswith("64 tokens a step, on 2 ranks of h100 with 85 kB usable on each")
-    assert lines[2].split() == ["plan", "mesh", "options", "peak", "step", "tokens/s", "verdict"]
+    assert lines[2].split() == ["plan", "mesh", "options", "peak", "step", "tokens/s", "verdict", "reason"]
     assert ["too large" in line for line in lines[4:6]] == [True, True]
     assert lines.index("No plan fits.") < len(lines) - 1
 

@@ -202,6 +202,7 @@ def test_in_a_notebook_a_click_reaches_python_and_the_saved_still(browser, lab, 
         root.locator(".pk-plan-row").nth(number).click()
         peak = format_bytes(found.candidates[number].run.peak_bytes_per_rank().max())
         expect(root.locator(".pk-memory .pk-best")).to_have_text(f"peak {peak}")
+        expect(root.locator(".pk-chosen .pk-facts strong").first).to_have_text(peak)
         wait_for_kernel(page, "explorer.selection", str(number))
         expect(still).not_to_have_attribute("src", before)
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")

@@ -17,7 +17,9 @@ from parakit.views.widget.code import mesh_code
 if TYPE_CHECKING:
     from parakit.sharding.search.result import SearchResult
 
-GIVEN_MODEL = "# `model` is the one that was searched. It may be on the meta device."
+GIVEN_MODEL = (
+    "\nimport parakit as pk\n\n# `model` is the one that was searched. It may be on the meta device."
+)
 _USE = (
     "# On every rank:",
     "# model = pk.shard(model, plan)",
@@ -31,7 +33,7 @@ class _UnprintableError(Exception):
 
 
 def plan_code(found: SearchResult, number: int, model_code: str = GIVEN_MODEL) -> str:
-    """Code that sets `mesh` and `plan`. `model_code` is what makes `model`, or says what it is."""
+    """Code that sets `mesh` and `plan`. `model_code` imports parakit and makes `model`."""
     candidate = found.candidates[number]
     arguments = ["model", "mesh"]
     for name, value in candidate.options.items():
@@ -43,7 +45,7 @@ def plan_code(found: SearchResult, number: int, model_code: str = GIVEN_MODEL) -
     if len(call) > _LINE:
         call = "\n".join(["plan = pk.auto_plan(", *(f"    {argument}," for argument in arguments), ")"])
     body = [model_code, f"mesh = {mesh_code(candidate.mesh)}", call, "", *_USE, ""]
-    return "\n".join(["import torch", "", "import parakit as pk", "", *body])
+    return "\n".join(["import torch", *body])
 
 
 def _value_code(value: object, model: nn.Module) -> str:

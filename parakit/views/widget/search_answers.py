@@ -58,6 +58,7 @@ class SearchAnswers:
             "curves": [_curve(curve_of(run, profile)) for profile in run.memory],
             "fullest": next(place for place, profile in enumerate(run.memory) if profile is run.fullest),
             "notes": run.assumptions,
+            "figures": _figures(run),
             **self._limit(),
         }
 
@@ -67,7 +68,7 @@ class SearchAnswers:
         timeline = timeline_of(time.timeline, time.seconds, name_positions(run))
         note = f"{time.tokens_per_second:,.0f} tokens a second, at {time.utilisation:.0%} of the peak FLOP/s."
         return {
-            "step": time.seconds,
+            "figures": _figures(run),
             "seconds": timeline.length,
             "parts": parts_of(time),
             "kinds": timeline.kinds,
@@ -108,6 +109,10 @@ class SearchAnswers:
         if candidate.run is None:
             raise ShardingError(f"This plan cannot run. {candidate.reason}")
         return candidate.run
+
+
+def _figures(run: SimulatedRun) -> dict[str, Any]:
+    return {"peak": int(run.fullest.peak_bytes), "seconds": run.step_seconds, "fits": bool(run.fits)}
 
 
 def _curve(curve: Curve) -> dict[str, Any]:

@@ -4,15 +4,26 @@
 # once for each square tile of the result with this side. Fused attention works on far smaller tiles.
 TENSOR_CORE_SHARE = 0.92
 MATMUL_TILE = 1000
-ATTENTION_TILE = 320
+ATTENTION_TILE = 300
 # The shares of the peak bandwidth that elementwise kernels and NCCL reach.
 MEMORY_SHARE = 0.8
 LINK_SHARE = 0.8
 # What a GPU takes to start and to drain any kernel.
 KERNEL_SECONDS = 3e-6
 
-# A CPU's rates are measured, not its maker's, so its figures are relative to them.
-CPU_ATTENTION_SHARE = 0.7
+# A CPU's rates are measured, not its maker's, and the figures below are relative to them.
+CPU_ATTENTION_SHARE = 0.78
+# Its attention skips masked keys only in blocks of this size, and is at half speed with this few.
+CPU_KEY_BLOCK = 512
+CPU_FEW_KEYS = 32
+# Some elementwise kernels compute for longer than they read and write: so many times as long.
+CPU_SLOW_KERNELS = {
+    **dict.fromkeys(("silu", "sigmoid", "sqrt", "rsqrt", "native_layer_norm"), 2),
+    **dict.fromkeys(("_softmax", "_log_softmax", "exp", "log", "sin", "cos"), 3),
+    **dict.fromkeys(("gelu", "gelu_backward", "masked_fill", "masked_fill_", "where"), 4),
+    **dict.fromkeys(("tanh", "_safe_softmax"), 12),
+    **dict.fromkeys(("bernoulli_", "normal_", "uniform_"), 30),
+}
 # malloc maps a block of this size anew each time, and its first touch costs as much as so many passes.
 CPU_MAPPED_BYTES = 2**25
 CPU_PAGE_FAULT_PASSES = 24

@@ -6,24 +6,12 @@ from parakit.sharding.simulate import constants
 from parakit.sharding.simulate.hardware import Hardware
 from parakit.sharding.simulate.trace import Compute
 
-_ITEM_BYTES = {"float64": 8, "float32": 4}
+_ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def kernel_seconds(kernel: Compute, hardware: Hardware) -> float:
     """Without the host's time to launch it."""
-    if hardware.device == "cpu":
-        return _on_cpu(kernel, hardware)
-    traffic = max(kernel.bytes, _tile_traffic(kernel))
-    return constants.KERNEL_SECONDS + _gpu_seconds(kernel, traffic, hardware)
-
-
-def least_seconds(kernel: Compute, hardware: Hardware) -> float:
-    """A lower bound for the sum of any kernels that do this one's work in parts, or several times over."""
-    if kernel.kind == "elementwise":
-        return 0.0
-    if hardware.device == "cpu":
-        return _on_cpu(kernel._replace(bytes=0), hardware)
-    return _gpu_seconds(kernel, _tile_traffic(kernel), hardware)
+    return (_on_cpu if hardware.device == "cpu" else _on_gpu)(kernel, hardware)
 
 
 def needed_flops(kernel: Compute) -> float:
@@ -31,19 +19,27 @@ def needed_flops(kernel: Compute) -> float:
     return kernel.flops / 2 if kernel.is_causal else kernel.flops
 
 
-def _gpu_seconds(kernel: Compute, traffic: float, hardware: Hardware) -> float:
-    bandwidth = hardware.memory_bandwidth * (constants.MEMORY_SHARE if kernel.kind == "elementwise" else 1)
-    peak = hardware.peak_flops(kernel.dtype) * constants.TENSOR_CORE_SHARE
-    return needed_flops(kernel) / peak + traffic / bandwidth
-
-
-def _tile_traffic(kernel: Compute) -> float:
-    """A tile of side t does 2·t² FLOPs for each 2·t elements that it fetches."""
+def _on_gpu(kernel: Compute, hardware: Hardware) -> float:
+    if kernel.kind == "elementwise":
+        return constants.KERNEL_SECONDS + kernel.bytes / (hardware.memory_bandwidth * constants.MEMORY_SHARE)
+    # A tile of side t does 2·t² FLOPs for each 2·t elements that it fetches. A thin product has no full tile,
+    # and then its operands themselves are the traffic.
+    flops = needed_flops(kernel)
     tile = constants.ATTENTION_TILE if kernel.kind == "attention" else constants.MATMUL_TILE
-    return needed_flops(kernel) * _ITEM_BYTES.get(kernel.dtype.removeprefix("torch."), 2) / tile
+    traffic = max(kernel.bytes, flops / tile * _ITEM_BYTES.get(kernel.dtype, 1))
+    peak = hardware.peak_flops(kernel.dtype) * constants.TENSOR_CORE_SHARE
+    return constants.KERNEL_SECONDS + flops / peak + traffic / hardware.memory_bandwidth
 
 
 def _on_cpu(kernel: Compute, hardware: Hardware) -> float:
-    peak = hardware.peak_flops(kernel.dtype)
-    share = constants.CPU_ATTENTION_SHARE if kernel.kind == "attention" else 1
-    return needed_flops(kernel) / peak / share + kernel.bytes / hardware.memory_bandwidth
+    moving, is_half = kernel.bytes / hardware.memory_bandwidth, _ITEM_BYTES.get(kernel.dtype) == 2
+    if kernel.kind == "matmul":
+        return moving + kernel.flops / hardware.peak_flops(kernel.dtype)
+    # Only matrix products gain from a narrow dtype. Other kernels compute in float32.
+    if kernel.kind == "elementwise":
+        is_widened = is_half and not kernel.is_data_parallel
+        return moving * constants.CPU_SLOW_KERNELS.get(kernel.operation, 1) * (2 if is_widened else 1)
+    keys = max(kernel.shapes[2][-2], 1)  # The values' forward, and the keys' backward.
+    unmasked = min(1, (keys + constants.CPU_KEY_BLOCK) / (2 * keys)) if kernel.is_causal else 1
+    peak = hardware.peak_flops("float32" if is_half else kernel.dtype) * constants.CPU_ATTENTION_SHARE
+    return kernel.flops * unmasked * (1 + constants.CPU_FEW_KEYS / keys) / peak

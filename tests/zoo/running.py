@@ -6,12 +6,12 @@ import parakit as pk
 from tests.zoo import trial
 
 
-def run_type(cluster, name):
+def run_type(cluster, name, meshes=tuple(trial.MESHES)):
     """A result for each mesh, or the reason why transformers alone cannot run the tiny model."""
     with tempfile.TemporaryDirectory() as folder:
         if unbuilt := next(filter(None, cluster.run(trial.prepare, name, folder)), None):
             return {"name": name, "unbuilt": unbuilt}
-        return {"name": name, **{mesh: _attempt(cluster, folder, mesh) for mesh in trial.MESHES}}
+        return {"name": name, **{mesh: _attempt(cluster, folder, mesh) for mesh in meshes}}
 
 
 def _attempt(cluster, folder, mesh):
@@ -26,10 +26,11 @@ def _attempt(cluster, folder, mesh):
 
 
 def verdict(result):
-    """The worst of a type's verdicts. One that declares a plan and is not split has not passed."""
+    """The worst of a type's verdicts. One that declares a plan for tp and is not split has not passed."""
     if "unbuilt" in result:
         return "unbuilt"
-    verdicts = {result[mesh]["verdict"] for mesh in trial.MESHES}
-    if result["tp"].get("declares") and not result["tp"]["split"]:
+    found = {mesh: result[mesh]["verdict"] for mesh in trial.MESHES if mesh in result}
+    verdicts = {"pass", *(word for mesh, word in found.items() if mesh in trial.BASIC or word != "refused")}
+    if found.get("tp") == "pass" and result["tp"]["declares"] and not result["tp"]["split"]:
         verdicts.add("not split")
     return next(word for word in ("wrong", "crash", "not split", "refused", "pass") if word in verdicts)

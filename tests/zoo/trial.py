@@ -16,7 +16,16 @@ import parakit as pk
 from parakit.sharding.parallel.activations.gathers import recorded_gathers
 from tests.zoo import models
 
-MESHES = {"fsdp": pk.Mesh(dp=2), "tp": pk.Mesh(tp=2)}
+# Every architecture should pass under these. Under the others it may be refused.
+BASIC = ("fsdp", "tp")
+MESHES = {
+    "fsdp": pk.Mesh(dp=2),
+    "tp": pk.Mesh(tp=2),
+    "sequence": pk.Mesh(tp=2),
+    "cp": pk.Mesh(cp=2),
+    "pp": pk.Mesh(pp=2),
+    "ep": pk.Mesh(ep=2),
+}
 
 
 class Wrong(Exception):
@@ -37,7 +46,7 @@ def prepare(name, folder):
         model.save_pretrained(Path(folder, "source"))
         plain = models.auto_class_of(name).from_pretrained(Path(folder, "source"))
         plain.save_pretrained(Path(folder, "again"))
-        torch.save((name, batch, _logits(plain, batch)), Path(folder, "expected.pt"))
+        torch.save((name, batch, _results(plain, batch)), Path(folder, "expected.pt"))
     except Exception as error:
         return summary(error)
     return None
@@ -45,9 +54,12 @@ def prepare(name, folder):
 
 def attempt(folder, mesh_name):
     """The verdict, with the step that it is about."""
-    result = {"verdict": "pass"}
+    plain = _expected(Path(folder))[0]
+    result = {"verdict": "pass", "declares": _declares(plain, mesh_name)}
+    if mesh_name == "ep" and not (result["declares"] or any("expert" in n for n in plain.state_dict())):
+        return {**result, "verdict": "idle"}
     try:
-        _steps(Path(folder), MESHES[mesh_name], Path(folder, mesh_name), result)
+        _steps(Path(folder), mesh_name, result)
     except Wrong as error:
         return {**result, "verdict": "wrong", "why": summary(error)}
     except pk.ParakitError as error:
@@ -61,24 +73,27 @@ def summary(error):
 
 @functools.lru_cache(1)
 def _expected(folder):
-    name, batch, logits = torch.load(folder / "expected.pt", weights_only=False)
-    return models.auto_class_of(name).from_pretrained(folder / "source").train(), batch, logits
+    name, batch, results = torch.load(folder / "expected.pt", weights_only=False)
+    return models.auto_class_of(name).from_pretrained(folder / "source").train(), batch, results
 
 
-def _steps(folder, mesh, exported, result):
-    source, again = folder / "source", folder / "again"
+def _steps(folder, mesh_name, result):
+    source, again, exported = folder / "source", folder / "again", folder / mesh_name
     plain, batch, expected = _expected(folder)
+    options = {"sequence": "tp"} if mesh_name == "sequence" else {}
+    plan_of = functools.partial(pk.auto_plan, mesh=MESHES[mesh_name], **options)
 
     result["step"] = "from_pretrained"
-    model = pk.from_pretrained(source, mesh, dtype=torch.float32)
+    model = pk.from_pretrained(source, plan_of, dtype=torch.float32)
     _require_equal(pk.full_parameters(model), dict(plain.named_parameters()))
-    if "tp" in mesh.axes:
-        result.update(_how_split(plain, model))
-    logits = _logits(model, batch)  # This covers the buffers.
-    _require(torch.allclose(logits, expected, rtol=1e-3, atol=1e-4 * expected.abs().max()), "other logits")
+    if mesh_name == "tp":
+        result.update(_how_split(model))
+    elif mesh_name == "ep":
+        result["split"] = any(isinstance(style, pk.Expertwise) for style in plan_of(plain).styles.values())
+    _require_the_same_results(model, batch, expected, mesh_name)  # This covers the buffers.
 
     result["step"] = "check"
-    plan = pk.auto_plan(plain, mesh)
+    plan = plan_of(plain)
     with recorded_gathers() as gathers:
         report = pk.check(plain, plan, batch)
     result["notes"] = [*plan.notes, *report.notes]
@@ -94,13 +109,32 @@ def _steps(folder, mesh, exported, result):
 
 
 @torch.no_grad()
-def _logits(model, batch):
+def _results(model, batch):
     torch.manual_seed(0)
-    return model(**batch).logits.clone()
+    output = model(**batch)
+    return output.logits.clone(), output.loss
 
 
-def _how_split(plain, model):
-    """The part of the linear layers' weights that is split, and whether transformers declares a plan."""
+@torch.no_grad()
+def _require_the_same_results(model, batch, expected, mesh_name):
+    logits, loss = expected
+    torch.manual_seed(0)
+    if mesh_name == "pp":  # Only its last stage has logits.
+        _require(torch.allclose(pk.forward_backward(model, batch), loss, rtol=1e-4), "another loss")
+    else:
+        found = _results(model, batch)[0]
+        _require(torch.allclose(found, logits, rtol=1e-3, atol=1e-4 * logits.abs().max()), "other logits")
+
+
+def _declares(plain, mesh_name):
+    """Whether transformers has a plan for this kind of parallelism."""
+    if mesh_name == "tp":
+        return any(key not in ("lm_head", "embed_out") for key in plain.tp_plan or ())
+    return bool(getattr(plain.config.get_text_config(), f"base_model_{mesh_name}_plan", None))
+
+
+def _how_split(model):
+    """The part of the linear layers' weights that is split."""
     weights = [
         m.weight for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | transformers.Conv1D)
     ]
@@ -108,8 +142,7 @@ def _how_split(plain, model):
     head = model.get_output_embeddings()
     inner = [weight for weight in split if weight is not getattr(head, "weight", None)]
     part = sum(weight.numel() for weight in split) / max(1, sum(weight.numel() for weight in weights))
-    declares = any(key not in ("lm_head", "embed_out") for key in plain.tp_plan or ())
-    return {"declares": declares, "split": bool(inner), "part": round(part, 2)}
+    return {"split": bool(inner), "part": round(part, 2)}
 
 
 def _stored(folder):

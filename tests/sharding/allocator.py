@@ -1,16 +1,22 @@
 """Measures a real step on a real rank, with none of the dry run's code: the oracle of its tests."""
 
+import ctypes
 import gc
 import math
+import os
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function
+from torch.autograd.profiler import profile
+from torch.profiler import ProfilerActivity
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import parakit as pk
+from parakit.sharding.parallel import lockstep
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send", "recv")
 aten = torch.ops.aten
@@ -31,40 +37,57 @@ class Measured(NamedTuple):
     collectives: list  # Each a kind, the axes along which its ranks differ, and its bytes.
 
 
-def measure(build, plan, batch, loss_fn=None, optimizer=torch.optim.AdamW):
-    """The peak of the second step by the allocator's own events, and the work of the third."""
+def measure(build, plan, batch, loss_fn=None, optimizer=torch.optim.AdamW, reduce_once=True):
+    """The peak of a steady step by the allocator's own count, and the work of one more step."""
 
     def step():
-        pk.forward_backward(model, mine, loss_fn)
+        pk.forward_backward(model, mine, loss_fn, microbatches=plan.microbatch_count, reduce_once=reduce_once)
         stepper.step()
         model.zero_grad()
 
+    count_all_threads()
+    lockstep._weights.cache_clear()  # An earlier case would have paid for it.
     gc.collect()
-    gc.disable()
-    everywhere = _ExperimentalConfig(profile_all_threads=True)  # Gloo's threads free tensors too.
-    with profile(
-        activities=[ProfilerActivity.CPU], profile_memory=True, experimental_config=everywhere
-    ) as run:
-        torch.manual_seed(0)
-        model = pk.shard(build(), plan)
-        mine = pk.apply_to_tensors(torch.clone, plan.share(batch))
-        stepper = optimizer([param for param in model.parameters() if param.requires_grad])
-        step()
-        gc.collect()
-        dist.barrier()
-        with record_function("the measured step"):
-            step()
-    gc.enable()
-    events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    start = next(event.start_ns() for event in events if event.name() == "the measured step")
-    live = peak = 0
-    for event in events:
-        if event.name() == "[memory]":
-            live += event.nbytes()
-            peak = max(peak, live) if event.start_ns() >= start else live
+    before = most_allocated(lambda: torch.empty(1, dtype=torch.uint8)) - 1
+    torch.manual_seed(0)
+    model = pk.shard(build(), plan)
+    mine = pk.apply_to_tensors(torch.clone, plan.share(batch))
+    stepper = optimizer([param for param in model.parameters() if param.requires_grad])
+    step()
+    gc.collect()
+    # A thread of gloo's may let go of a buffer late, which only ever adds to a peak.
+    peak = min(most_allocated(step) for _ in range(3)) - before
     with Tally(plan.mesh) as tally:
         step()
     return Measured(peak, tally.flops, tally.collectives)
+
+
+@cache
+def count_all_threads():
+    """Has the CPU allocator keep its count also in threads that the profiler does not follow."""
+    library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
+    ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage").value = True
+    gc.freeze()
+    gc.disable()
+    if hasattr(os, "sched_setscheduler"):  # On one core, and not woken early, this thread lets gloo's finish.
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), {cores[dist.get_rank() % len(cores)]})
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def most_allocated(function):
+    """It uses the profiler without its record of each operation, which would take longer than the step."""
+    config, activities = profile(profile_memory=True).config(), {ProfilerActivity.CPU}
+    torch.autograd._prepare_profiler(config, activities)
+    torch.autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.USER_SCOPE})
+    try:
+        function()
+    finally:
+        events = torch.autograd._disable_profiler().experimental_event_tree()
+    for event in events:
+        events += event.children
+    return max(getattr(event.extra_fields, "total_allocated", 0) for event in events)
 
 
 class Tally(TorchDispatchMode):

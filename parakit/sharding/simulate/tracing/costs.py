@@ -28,6 +28,7 @@ def cost_of(
     kwargs: dict[str, Any],
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
+    returned: Any,
 ) -> Compute | None:
     """None if no kernel runs. The results of an operation in place are the operands that it writes to."""
     name = name_of(operation)
@@ -56,7 +57,7 @@ def cost_of(
             2 * first.numel() * second.shape[-1] // (len(first) if _is_ragged(first, second) else 1)
         )
     else:
-        counted = fakes.counted_flops(operation, args, kwargs, results[0] if len(results) == 1 else results)
+        counted = fakes.counted_flops(operation, args, kwargs, returned)
     if counted is None:
         return Compute(name, "elementwise", 0, moved, dtype, "")
     return Compute(name, "matmul", counted, moved, dtype, "", shapes=shapes)

@@ -32,6 +32,7 @@ _KINDS = {
     "recv": "recv",
 }
 _PURPOSES = {"parameters": "parameters", "gathered": "parameters", "gradients": "gradients"}
+_STAGED = ("all_gather", "reduce_scatter")  # Gloo runs these on a copy of the whole. NCCL needs none.
 _MOST_ON_HOST = 2**16  # Bytes.
 
 
@@ -43,6 +44,7 @@ class Exchanges:
         self._axes: dict[tuple[str, int | None], tuple[str, ...]] = {}
         self._handles: list[fakes.Handle] = []
         self._results: dict[int, Issued] = {}  # Of functional collectives, by the id of their storage.
+        self._staged: dict[Issued, Tensor] = {}
         self._side_streams: dict[object, Issued | None] | None = None
 
     def __call__(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,6 +82,9 @@ class Exchanges:
         purpose = "bookkeeping" if is_on_host else _PURPOSES.get(next(categories, ""), "activations")
         axes = self._axes_of(call.group, peer)
         issued = Issued(Collective(kind, axes, size, self._journal.module, False, is_on_host, purpose))
+        if self._side_streams is None and kind in _STAGED and axes:
+            self._staged[issued] = fakes.without_memory((size,), (1,), torch.uint8, size)
+            self._journal.allocated(self._staged[issued], is_known=False)
         self._journal.add(issued)
         if is_functional:
             self._results.update({id(x.untyped_storage()): issued for x in outputs})
@@ -93,10 +98,12 @@ class Exchanges:
         return work if fakes.count_results(operation) == 1 else (args[0], work)
 
     def _wait(self, issued: Issued | None, is_for_stream: bool = False) -> None:
-        if issued is not None and not issued.is_awaited:
+        # A pipeline waits for a send only when it knows that it has arrived.
+        if issued is not None and not issued.is_awaited and issued.collective.operation != "send":
             issued.is_awaited = True
             self._journal.locate(())
             self._journal.add(Awaited(issued, is_for_stream))
+            self._staged.pop(issued, None)
 
     def _axes_of(self, group: dist.ProcessGroup, peer: int | None) -> tuple[str, ...]:
         """Those along which the members of a group differ, or this rank and its peer."""

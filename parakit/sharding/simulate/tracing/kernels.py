@@ -189,7 +189,7 @@ class Kernels:
         if name in _CATEGORY_OF_TARGET:
             self._label(written, _CATEGORY_OF_TARGET[name])
         return self._returned(
-            results, is_known, cost_of(operation, args, kwargs, operands, written), but=written
+            results, is_known, cost_of(operation, args, kwargs, operands, written, results), but=written
         )
 
     def _returned(

@@ -94,9 +94,10 @@ def _inferred(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Recipe
     with fakes.shape_inference():
         args = _replaced(args, Tensor, fake)
         kwargs = {name: _replaced(value, Tensor, fake) for name, value in kwargs.items()}
-        returned = _replaced(operation(*args, **kwargs), Tensor, described)
+        faked = operation(*args, **kwargs)
+        returned = _replaced(faked, Tensor, described)
         is_view = bool(results) and all(r.source is not None and not r.is_source for r in results)
-        cost = None if is_view else cost_of(operation, args, kwargs, operands, outputs)
+        cost = None if is_view else cost_of(operation, args, kwargs, operands, outputs, faked)
     is_small = all(x.numel() <= (_MOST_FLOATS if x.is_floating_point() else _MOST_INTEGERS) for x in outputs)
     return Recipe(returned, cost, is_small, is_view)
 

@@ -29,7 +29,7 @@ from parakit.sharding.training.stock import support_stock_training
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
 from parakit.tensors.compat.trainer import refuse_trainer
 from parakit.tensors.dtensor import from_local, local_part
-from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather_values, group_of
+from parakit.tensors.groups import check_fits, current_rank, device_mesh, gather_values, group_of, turn_to
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,6 +55,7 @@ def shard(model: Model, plan: PlanOptions, *, init: Init = False) -> Model:
         raise ShardingError(f"shard takes a model and then a pk.ShardingPlan, not a {type(plan).__name__}.")
     resolved = _resolve_together(model, plan, init)
     device_mesh(plan.mesh)
+    turn_to(plan.mesh)
     pieces, valueless = start_values(resolved, init)
     install(resolved, pieces, valueless)
     return model

@@ -37,8 +37,8 @@ def plan_for(
     """A plan that resolves for this model. `options` are ShardingPlan's, and win over what is found."""
     modules = modules_by_name(model)
     blocks = repeated_blocks(modules)
-    data = role_options(mesh, roles)
-    if data["fully_shard"] or data["replicate"] or options.get("fully_shard"):
+    data = role_options(mesh, roles, options)
+    if data["fully_shard"] or data["replicate"] or options.get("fully_shard") or options.get("replicate"):
         data["units"] = unit_rule(modules, blocks)
     plan, notes = ShardingPlan(mesh, **{**data, **options}), list[str]()
     if roles["ep"] is not None and mesh.axis_size(roles["ep"]) > 1:

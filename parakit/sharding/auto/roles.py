@@ -28,8 +28,12 @@ def assign_roles(mesh: Mesh, named: Roles, options: Mapping[str, Any]) -> Roles:
     for role, axis in roles.items():
         if not isinstance(axis, str | None):
             raise ShardingError(f"`{role}` takes the name of one axis of {mesh}, not {axis!r}.")
-    if roles["dp"] in ("cp", "ep") and named["dp"] is None:  # FSDP shares these axes with their own role.
-        roles["dp"] = None
+    for role in ("dp", "rep"):  # An option may give these roles to an axis that has one of its own.
+        if named[role] is None and roles[role] in (roles["cp"] or "cp", roles["ep"] or "ep"):
+            roles[role] = None
+    if twice := [axis for axis in roles.values() if axis and list(roles.values()).count(axis) > 1]:
+        both = " and ".join(role for role, axis in roles.items() if axis == twice[0])
+        raise ShardingError(f"The axis {twice[0]!r} cannot have the roles {both}. Give each its own axis.")
     taken = mesh.resolve([axis for axis in roles.values() if axis is not None])
     used = (*mesh.resolve(options.get("batch")), *mesh.resolve(options.get("fully_shard")))
     for axis, size in mesh.axes.items():
@@ -46,11 +50,12 @@ def assign_roles(mesh: Mesh, named: Roles, options: Mapping[str, Any]) -> Roles:
     return roles
 
 
-def role_options(mesh: Mesh, roles: Roles) -> dict[str, Any]:
+def role_options(mesh: Mesh, roles: Roles, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a plan that the roles alone decide. A context, pipeline or expert axis of 1 is idle."""
     cp, pp, ep = (roles[role] if mesh.axis_size(roles[role]) > 1 else None for role in ("cp", "pp", "ep"))
+    shards = (axis for axis in (roles["dp"], cp, ep) if axis not in (None, options.get("replicate")))
     return {
-        "fully_shard": tuple(axis for axis in (roles["dp"], cp, ep) if axis is not None) or None,
+        "fully_shard": tuple(shards) or None,
         "replicate": roles["rep"],
         "context": cp,
         "pipeline": pp and Pipeline(pp),

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from parakit.sharding.checks import randomness
 from parakit.sharding.checks.report import Kind
 from parakit.sharding.parallel.activations.edges import whole
+from parakit.sharding.parallel.expert.load import is_remote
 from parakit.sharding.plan.patterns import parameters_by_name, plain_name
 from parakit.sharding.training.step import forward_backward
 from parakit.tensors.describe import is_distributed, layout_of
@@ -78,7 +79,7 @@ def trace_step(
     batch = apply_to_tensors(lambda tensor: tensor.detach().to(device, copy=True), batch)
     with ExitStack() as stack:
         for name, module in {plain_name(name): module for name, module in named.named_modules()}.items():
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not isinstance(module, torch.jit.ScriptModule) and not is_remote(module):
                 start = partial(recorder.start, name)
                 stack.enter_context(module.register_forward_pre_hook(start, prepend=True, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(recorder.finish))

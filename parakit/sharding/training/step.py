@@ -158,7 +158,7 @@ def _run_in_turn(
         for part in parts:
             with _deferred(model) if trains and reduce_once and part is not parts[-1] else nullcontext():
                 batch = apply_to_tensors(lambda x: x.to(device, non_blocking=x.is_cpu), part.batch)
-                loss, count = sum_and_count(model, batch, loss_fn, peers.axes)
+                loss, count = sum_and_count(model, batch, loss_fn, peers.axes, is_real=part.is_real)
                 if not part.is_real:
                     loss, count = torch.where(count.new_zeros((), dtype=torch.bool), loss, 0), count * 0
                 sums.append(torch.stack([loss.detach().double(), count]))

@@ -16,13 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from parakit.errors import ShardingError
+from parakit.geometry.mesh import Mesh
 from parakit.sharding.parallel.activations import edges
 from parakit.sharding.parallel.collectives import Axis
+from parakit.sharding.parallel.context.rows import RowLayout, bare_rows, summed_over_rows
 from parakit.sharding.parallel.expert.listed import finish_calls
+from parakit.sharding.parallel.expert.rows import rows_like
 from parakit.sharding.parallel.marks import plan_of
 from parakit.sharding.parallel.wrapping import wrap_forward
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolved import Resolved
+from parakit.sharding.plan.sequences import splitting_axes
 from parakit.tensors.compat.modules import outside_modes
 from parakit.tensors.groups import gather_values
 
@@ -75,8 +79,10 @@ def _batch_axis(plan: PlanOptions) -> Axis | None:
 
 
 @torch.compiler.disable
-def _mean(axis: Axis, total: Tensor, count: Tensor) -> Tensor:
+def _mean(axis: Axis | None, total: Tensor, count: Tensor) -> Tensor:
     """Each rank's loss has the result in it, so the gradients of all of them are summed too."""
+    if axis is None:
+        return total / count
     finish_calls()
     mine = torch.cat([total.flatten(), count[None]])
     summed = axis.fan_out(axis.sum(mine * 0 if _ROWS_COUNT.get() is False else mine))
@@ -85,9 +91,10 @@ def _mean(axis: Axis, total: Tensor, count: Tensor) -> Tensor:
 
 def balance_globally(resolved: Resolved) -> None:
     """Has each transformers model within this one compute its load-balancing loss over all ranks' tokens."""
-    for module in resolved.names if resolved.real_axes(resolved.plan.batch_axes) else ():
+    splits_tokens = resolved.real_axes(resolved.plan.batch_axes) or any(splitting_axes(resolved.plan))
+    for module in resolved.names if splits_tokens else ():
         if hasattr(type(module), "config_class") and (spaces := _namespaces(type(module))):
-            wrap_forward(module, partial(_with_global_loss, spaces, _batch_axis(resolved.plan)))
+            wrap_forward(module, partial(_with_global_loss, spaces, resolved.plan))
 
 
 @cache
@@ -105,11 +112,11 @@ def _namespaces(kind: type) -> list[dict[str, Any]]:
 
 
 def _with_global_loss(
-    spaces: list[dict[str, Any]], axis: Axis, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    spaces: list[dict[str, Any]], plan: PlanOptions, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled() and _ROWS_COUNT.get() is None:  # A rank may evaluate or generate alone.
         return forward(*args, **kwargs)
-    before = _swap(spaces, [partial(_global_loss, space[_FUNCTION], axis) for space in spaces])
+    before = _swap(spaces, [partial(_global_loss, space[_FUNCTION], plan) for space in spaces])
     try:
         return forward(*args, **kwargs)
     finally:
@@ -125,7 +132,7 @@ def _swap(spaces: list[dict[str, Any]], functions: list[Any]) -> list[Any]:
 
 
 @torch.compiler.disable
-def _global_loss(function: Callable[..., Any], axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
+def _global_loss(function: Callable[..., Any], plan: PlanOptions, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(function, partial) and function.func is _global_loss:  # A model within a model.
         return function(*args, **kwargs)
     call = inspect.signature(function).bind(*args, **kwargs)
@@ -133,8 +140,11 @@ def _global_loss(function: Callable[..., Any], axis: Axis, /, *args: Any, **kwar
     logits, mask = call.arguments["gate_logits"], call.arguments["attention_mask"]
     if not isinstance(logits, tuple) or not logits:
         return function(*args, **kwargs)
+    axis = _batch_axis(plan)
     if _is_usual(function):
-        return _from_means(_mean(axis, *_sums(*call.args)))
+        return _from_means(_mean(axis, *_sums(*call.args, plan)))
+    if axis is None:
+        return function(*args, **kwargs)
     # Any other formula gets all logits.
     is_real = _ROWS_COUNT.get() is not False
     sizes, masks = zip(*gather_values((len(logits[0]) * is_real, mask is not None), axis.group), strict=True)
@@ -149,17 +159,23 @@ def _global_loss(function: Callable[..., Any], axis: Axis, /, *args: Any, **kwar
     return function(*call.args, **call.kwargs)
 
 
-def _sums(logits: tuple[Tensor, ...], experts: int, top_k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def _sums(
+    logits: tuple[Tensor, ...], _: int, top_k: int, mask: Tensor | None, plan: PlanOptions
+) -> tuple[Tensor, Tensor]:
     """For each expert its tokens and its probability, summed over all layers; and the number of rows."""
     device = logits[0].device
-    kept = None if mask is None else edges.whole(mask).flatten().to(device, torch.float32)
-    sums = []
-    for layer in logits:
-        chances = edges.whole(layer).to(device).softmax(-1)
+    kept = None if mask is None else edges.whole(mask).reshape(-1, 1).to(device, torch.float32)
+    sums: dict[RowLayout, list[Tensor]] = {}
+    for local, layout in map(bare_rows, logits):
+        chances = local.to(device).softmax(-1)
         chosen = torch.zeros_like(chances).scatter_(-1, chances.topk(top_k).indices, 1.0)
         both = torch.stack([chosen, chances]).float()
-        sums.append((both if kept is None else both * kept[:, None]).sum(1))
-    total = torch.stack(sums).sum(0)
+        sums.setdefault(layout, []).append(
+            (both if kept is None else both * rows_like(kept, layout, plan)).sum(1)
+        )
+    total = torch.stack(
+        [summed_over_rows(torch.stack(each).sum(0), at, plan) for at, each in sums.items()]
+    ).sum(0)
     return total, total.new_full((), sum(map(len, logits))) if kept is None else kept.sum() * len(logits)
 
 
@@ -174,11 +190,13 @@ def _is_usual(function: Callable[..., Any]) -> bool:
         return False
     with outside_modes(), torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         logits = tuple(torch.arange(48.0).square().sin().mul(3).view(2, 6, 4))
-        masks = (None, torch.tensor([[1, 1, 0], [1, 0, 0]]))
+        masks, plan = (None, torch.tensor([[1, 1, 0], [1, 0, 0]])), PlanOptions(Mesh(rank=1))
         try:
             return all(
-                torch.allclose(function(logits, 4, 2, m), _from_means(torch.div(*_sums(logits, 4, 2, m))))
+                torch.allclose(
+                    function(logits, 4, 2, m), _from_means(torch.div(*_sums(logits, 4, 2, m, plan)))
+                )
                 for m in masks
             )
-        except (RuntimeError, TypeError, ValueError, IndexError):
+        except Exception:  # It takes other inputs, so it is another function.
             return False

@@ -16,8 +16,7 @@ from parakit.errors import ShardingError
 from parakit.sharding.parallel.collectives import Axis
 from parakit.sharding.parallel.expert.exchange import send_rows
 from parakit.sharding.parallel.expert.load import Tally, is_first_along
-from parakit.sharding.parallel.expert.rows import Rows
-from parakit.sharding.parallel.pieces import working_piece
+from parakit.sharding.parallel.expert.rows import Dealing, Rows
 from parakit.sharding.plan.expert_kinds import expert_count, routing_arguments
 from parakit.sharding.plan.experts import ExpertLayer
 from parakit.sharding.plan.reductions import layer_scale
@@ -37,9 +36,11 @@ class StackedExperts:
 
     def __init__(self, layer: ExpertLayer, tensors: list[Placed], tally: Tally, resolved: Resolved) -> None:
         plan, module = resolved.plan, layer.module
-        self._plan, self._axes = plan, layer.style.axes(plan.mesh)
+        axes = layer.style.axes(plan.mesh)
+        self._dealing = Dealing(plan, axes)
+        self._is_counted = is_first_along(plan.mesh, self._dealing.copied_axes)
         self._module, self._tally, self._arguments = module, tally, routing_arguments(module)
-        self._axis, self._count = Axis(plan.mesh, self._axes), expert_count(module)
+        self._axis, self._count = Axis(plan.mesh, axes), expert_count(module)
         sizes = layer.style.shares(self._count, plan.mesh)
         self._shares = [slice(sum(sizes[:place]), sum(sizes[: place + 1])) for place in range(len(sizes))]
         self._mine, self._local_count = self._shares[self._axis.index], sizes[self._axis.index]
@@ -55,20 +56,17 @@ class StackedExperts:
     @torch.compiler.disable
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         x, index, weights, is_swapped = self._routing(args, kwargs)
-        rows = Rows(x, self._plan, self._axes)
+        rows = Rows(x, self._dealing)
 
         def compute(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
             routing = (ids.to(index.dtype)[:, None], weights[:, None])
-            with self._own_experts(rows), rows.own_randomness():
+            with self._own_experts(), self._dealing.own_randomness():
                 y = forward(x, *(routing[::-1] if is_swapped else routing))
             if not isinstance(y, Tensor) or y.ndim != 2 or len(y) != len(x):
                 raise self._error("must return one tensor, with a row for each token")
             return y
 
-        is_counted = is_first_along(self._plan.mesh, rows.copied_axes)
-        return rows.put(
-            self._dispatch(compute, rows.take(x), rows.take(index), rows.take(weights), is_counted)
-        )
+        return rows.put(self._dispatch(compute, rows.tokens, rows.take(index), rows.take(weights)))
 
     def _routing(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor, Tensor, bool]:
         """The tokens, their experts and their weights, and whether the weights came first."""
@@ -96,9 +94,7 @@ class StackedExperts:
             f"The stacked experts {self._tally.name!r} {problem}. Or leave them to fully_shard."
         )
 
-    def _dispatch(
-        self, compute: Callable[..., Tensor], x: Tensor, index: Tensor, weights: Tensor, is_counted: bool
-    ) -> Tensor:
+    def _dispatch(self, compute: Callable[..., Tensor], x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         (tokens, choices), axis, total = index.shape, self._axis, self._count
         ids = index.flatten().long()
         bins = torch.where(ids < 0, total, ids.clamp(max=total))  # The last is for rows without an expert.
@@ -107,7 +103,7 @@ class StackedExperts:
         on_host = _to_host(counts)
         sent = [int(on_host[axis.index, share].sum()) for share in self._shares]
         received = on_host[:, self._mine].sum(1).tolist()
-        self._tally.add(on_host[axis.index, :total] * is_counted, sum(received))
+        self._tally.add(on_host[axis.index, :total] * self._is_counted, sum(received))
 
         leaving, staying = order[: sum(sent)], order[sum(sent) :]
         local_ids = torch.arange(self._local_count, device=x.device).repeat(axis.size)
@@ -138,7 +134,7 @@ class StackedExperts:
         return results.index_select(0, places).view(tokens, choices, y.shape[1]).sum(1, dtype=y.dtype)
 
     @contextmanager
-    def _own_experts(self, rows: Rows) -> Iterator[None]:
+    def _own_experts(self) -> Iterator[None]:
         """Within it the module is one that has only this rank's experts."""
         pieces: dict[nn.Module, dict[str, Tensor]] = {}
         for placed, scale in self._tensors:
@@ -146,9 +142,9 @@ class StackedExperts:
             if not placed.is_parameter:
                 tensor = local_tensor(tensor)
             elif placed.spanned:
-                tensor = rows.for_split(working_piece(tensor, scale, self._plan.param_dtype))
+                tensor = self._dealing.piece(tensor, scale)
             else:
-                tensor = rows.for_whole(tensor)
+                tensor = self._dealing.whole(tensor)
             for module, attribute in placed.owners:
                 pieces.setdefault(module, {})[attribute] = tensor
         with ExitStack() as stack:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import psutil
@@ -17,6 +17,8 @@ from parakit.sharding.simulate import measuring
 
 _GIB = 2**30
 _MAY_BE_ZERO = ("intra_host_latency", "inter_host_latency", "launch_seconds", "reserved", "headroom")
+# As the driver names them. The PCIe and NVL boards of the same chips are slower.
+_BOARDS = {"a100": "A100-SXM4-80GB", "h100": "H100 80GB HBM3", "h200": " H200"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,11 +95,13 @@ class Hardware:
 
         A GPU that has a preset gets its figures. Any other device is timed, once in a process.
         """
+        if isinstance(ranks, bool) or not isinstance(ranks, Integral) or ranks < 1:
+            raise ShardingError(f"`ranks` is how many ranks share this machine, such as 2, not {ranks!r}.")
         if torch.cuda.is_available():
             card = torch.cuda.get_device_properties(0)
             known = {"name": card.name, "memory": card.total_memory}
             known["ranks_per_host"] = torch.cuda.device_count()
-            preset = next((name for name in PRESETS if name in card.name.lower()), None)
+            preset = next((name for name, board in _BOARDS.items() if card.name.endswith(board)), None)
             return cls.preset(preset, **known) if preset else cls(**known, **measuring.guess_for_gpu())
         memory = psutil.virtual_memory().total // ranks
         return cls("this machine", memory=memory, ranks_per_host=ranks, **measuring.guess_for_cpu(ranks))

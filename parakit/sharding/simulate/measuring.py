@@ -60,7 +60,8 @@ def measure_ranks(group: dist.ProcessGroup | None) -> Figures:
     device = default_device()
     hosts = gather_values(socket.gethostname(), group)
     sharing = Counter(hosts)
-    mine = _time_device(device, time.perf_counter)
+    with torch.autocast(device.type, enabled=False):
+        mine = _time_device(device, time.perf_counter)
     if device.type == "cuda":
         mine["memory"] = torch.cuda.get_device_properties(device).total_memory
     else:

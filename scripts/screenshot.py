@@ -20,6 +20,16 @@ AT_SCALE = """
 explorer.plan = resharding(pk.Mesh(dp=1024), pk.Mesh(dp=768), LLAMA3_8B)
 explorer.selection = {"tensor": "embed_tokens.weight", "rank": 403}
 """
+SEARCH = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+import parakit as pk
+config = LlamaConfig(vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8)
+with torch.device("meta"):
+    model, ids = LlamaForCausalLM(config), torch.zeros(128, 8192, dtype=torch.int64)
+batch = {"input_ids": ids, "labels": ids}
+pk.explore(pk.search_plans(model, batch, 64, "h100", param_dtype=torch.bfloat16, keep=8, progress=False))
+"""
 
 
 def main() -> None:
@@ -29,6 +39,11 @@ def main() -> None:
         page = WatchedPage(
             browser, lab.origin, viewport={"width": 1260, "height": 1300}, device_scale_factor=2
         ).page
+        lab.open(page, [SEARCH.strip()])
+        run_command(page, "notebook:run-all-cells")
+        page.locator(".pk-memory").wait_for(timeout=600_000)
+        page.locator(".pk-explorer").screenshot(path=images / "plans.png")
+
         lab.open(page, [OPENING.strip()])
         run_command(page, "notebook:run-all-cells")
         page.get_by_text("[192:384, 0:1536]").wait_for()

@@ -6,7 +6,7 @@ import { caption, roundSteps, textWidth } from "./labels.js";
 import { rectangle } from "./tiles.js";
 
 const CURVE_HEIGHT = 270;
-const TABLE_WIDTH = 330;
+const TABLE_WIDTH = 350;
 
 export function createMemoryView() {
   const element = html("div", { class: "pk-memory" });
@@ -25,7 +25,7 @@ export function createMemoryView() {
     function draw(curve) {
       fill(plot, curveChart(answer, curve, width));
       const atPeak = kinds.map(([name, colour], kind) => [colourKey(name, colour), curve.bytes[kind][curve.peak]]);
-      const modules = curve.modules.map(([name, bytes]) => [html("span", { class: "pk-file" }, name), bytes]);
+      const modules = curve.modules.map(([name, bytes]) => [breakingAtDots(name), bytes]);
       const table = (title, rows) =>
         dataTable(
           title,
@@ -42,6 +42,10 @@ export function createMemoryView() {
   }
 
   return { element, show };
+}
+
+function breakingAtDots(name) {
+  return html("span", { class: "pk-file" }, name.split(/(?<=\.)/).map((part) => [part, html("wbr")]));
 }
 
 export function notesOf(notes) {

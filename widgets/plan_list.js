@@ -11,7 +11,7 @@ export function verdictOf({ verdict }) {
   return html("span", { class: `pk-badge ${VERDICT_LOOKS[verdict] ?? ""}` }, verdict);
 }
 
-/** `onFilter` hears of the plans that match. */
+/** `onFilter` hears of the plans that match, or null if all do. */
 export function createPlanList(choose, onFilter) {
   let [plans, matching, rows] = [[], [], new Map()];
   let [kind, marked] = ["all plans", null];
@@ -52,7 +52,7 @@ export function createPlanList(choose, onFilter) {
   function filter() {
     const words = search.value.toLowerCase().split(/[\s,×]+/).filter(Boolean);
     matching = plans.filter((plan) => PLAN_KINDS[kind](plan) && words.every((word) => mentions(plan, word)));
-    onFilter(matching);
+    onFilter(matching.length < plans.length ? matching : null);
     draw(0, PLANS_A_PAGE);
     list.scrollTop = 0;
   }

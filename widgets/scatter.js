@@ -12,9 +12,9 @@ const LINEAR_UP_TO = 4; // Memory gets a log scale once the largest peak and the
 
 export function createScatter(choose) {
   let overview = null;
-  let points = []; // { plan, x, y } for each plan that has figures.
-  let drawn = []; // Those that are on show and match the list's filter.
-  let [lit, chosen, width] = [null, null, 0];
+  let points = []; // { plan, x, y } for each plan that has figures and matches the list's filter.
+  let drawn = []; // Those that no other covers.
+  let [matching, chosen, width] = [null, null, 0];
 
   const key = html("div", { class: "pk-heading" });
   const readout = html("div", { class: "pk-readout" });
@@ -54,7 +54,6 @@ export function createScatter(choose) {
   );
   const room = html("div", { class: "pk-plot" }, chart);
   const element = html("section", { class: "pk-main pk-overview" }, key, room, readout);
-  const isLit = ({ plan }) => lit?.has(plan) ?? true;
   const ringOn = ({ x, y }) => svg("circle", { class: "pk-ring", cx: x, cy: y, r: 8.5 });
 
   function nearest(event) {
@@ -65,8 +64,9 @@ export function createScatter(choose) {
   }
 
   function hover(point) {
-    const unplotted = overview.plans.length - points.length;
-    const hint = `Click a plan.${unplotted ? ` The list also has ${formatCount(unplotted, "plan")} without figures.` : ""}`;
+    const unplotted = (matching ?? overview.plans).length - points.length;
+    const others = unplotted ? ` The list also has ${formatCount(unplotted, "plan")} without figures.` : "";
+    const hint = `Click a plan${matching ? "" : ", or filter the list to zoom in"}.${others}`;
     fill(hoverRing, point && ringOn(point));
     fill(readout, point ? planLine(point.plan) : hint);
     chart.style.cursor = point ? "pointer" : "";
@@ -74,11 +74,12 @@ export function createScatter(choose) {
 
   function draw() {
     const { limit, limitName } = overview;
-    const plans = overview.plans.filter((plan) => plan.peak !== null && plan.speed !== null);
+    const plans = (matching ?? overview.plans).filter((plan) => plan.peak !== null && plan.speed !== null);
     const plot = { x: 68, y: 10, w: width - 90, h: SCATTER_HEIGHT - 48 };
-    const memory = memoryScale(plans.map((plan) => plan.peak), limit, plot);
-    const fastest = plans.reduce((most, plan) => Math.max(most, plan.speed), 0) * 1.06 || 1;
-    const across = (speed) => plot.x + (speed / fastest) * plot.w;
+    const isZoomed = matching !== null && plans.length > 0;
+    const memory = memoryScale(plans.map((plan) => plan.peak), limit, plot, isZoomed);
+    const [slowest, fastest] = rangeOf(plans.map((plan) => plan.speed), isZoomed);
+    const across = (speed) => plot.x + ((speed - slowest) / (fastest - slowest)) * plot.w;
     const [floor, line] = [plot.y + plot.h, memory.level(limit)];
     points = plans.map((plan) => ({ plan, x: across(plan.speed), y: memory.level(plan.peak) }));
     const best = points.find(({ plan }) => plan.verdict === "best");
@@ -92,7 +93,7 @@ export function createScatter(choose) {
         svg("path", { class: "pk-rule", d: `M${plot.x} ${Math.round(memory.level(bytes)) + 0.5}h${plot.w}` }),
         caption(plot.x - 6, memory.level(bytes), formatBytes(bytes), "end"),
       ]),
-      roundSteps(0, fastest, Math.max(2, plot.w / 90)).map((speed) => [
+      roundSteps(slowest, fastest, Math.max(2, plot.w / 90)).map((speed) => [
         svg("path", { class: "pk-rule", d: `M${Math.round(across(speed)) + 0.5} ${floor}v4` }),
         caption(across(speed), floor + 13, formatRate(speed), "middle"),
       ]),
@@ -113,11 +114,12 @@ export function createScatter(choose) {
       key,
       html("strong", null, "Memory against speed"),
       html("span", { class: "pk-spacer" }),
-      entry("pk-fits", "fits", (plan) => plan.fits),
+      entry("pk-fits", "fits", (plan) => plan.fits && plan.exact),
       entry("pk-over", "does not fit", (plan) => !plan.fits),
-      entry("pk-bound", "at best: not dry-run", (plan) => !plan.exact),
+      entry("pk-bound", "a bound, with no dry run", (plan) => !plan.exact),
     );
     drawDots();
+    drawRing();
     hover(null);
   }
 
@@ -126,28 +128,41 @@ export function createScatter(choose) {
       const look = `pk-point ${plan.fits ? "pk-fits" : "pk-over"}${plan.exact ? "" : " pk-bound"}`;
       return svg("circle", { class: look, cx: x, cy: y, r: plan.exact ? 4.5 : 2.6, "data-plan": plan.number });
     };
-    drawn = thinned(points.filter(isLit));
+    drawn = thinned(points);
     // Dry-run plans go on top, and among them the better ones.
     const order = drawn.toReversed().sort((one, other) => one.plan.exact - other.plan.exact);
-    const others = thinned(points.filter((point) => !isLit(point)));
-    fill(dots, svg("g", { class: "pk-faint" }, others.map(dot)), order.map(dot));
+    fill(dots, order.map(dot));
+  }
+
+  function drawRing() {
+    fill(ring, points.filter(({ plan }) => plan.number === chosen).map(ringOn));
+  }
+
+  function redraw() {
+    width = room.clientWidth;
+    if (width) draw();
   }
 
   function mark(number) {
     chosen = number;
-    if (room.clientWidth && room.clientWidth !== width) {
-      width = room.clientWidth;
-      draw();
-    }
-    fill(ring, points.filter(({ plan }) => plan.number === number).map(ringOn));
+    if (room.clientWidth !== width) redraw();
+    drawRing();
   }
 
-  function keepLit(plans) {
-    lit = new Set(plans);
-    drawDots();
+  function narrowTo(plans) {
+    matching = plans;
+    redraw();
   }
 
-  return { element, show: (given) => ([overview, width] = [given, 0]), mark, keepLit };
+  return { element, show: (given) => (overview = given), mark, narrowTo, redraw };
+}
+
+/** The ends of a linear axis. Zoomed, it need not start at 0, but its ticks still differ in three digits. */
+function rangeOf(values, isZoomed) {
+  const most = values.reduce((one, other) => Math.max(one, other), 0) || 1;
+  const least = isZoomed ? values.reduce((one, other) => Math.min(one, other), most) : 0;
+  const margin = Math.max((most - least) * 0.1, (most * 0.1 - (most - least)) / 2);
+  return [Math.max(least - margin, 0), most + margin];
 }
 
 /** Every dry-run plan, and of the others that would cover each other the first. */
@@ -165,14 +180,15 @@ function planLine({ mesh, options, peak, seconds, exact }) {
 }
 
 /** Where a number of bytes lies in the plot. The limit is always in view. */
-function memoryScale(peaks, limit, plot) {
+function memoryScale(peaks, limit, plot, isZoomed) {
   const largest = peaks.reduce((one, other) => Math.max(one, other), 1);
   const least = Math.max(peaks.reduce((one, other) => Math.min(one, other), limit || largest), 1);
   const most = Math.max(largest, limit);
   const place = (share) => plot.y + plot.h * (1 - share);
   if (most < limit * LINEAR_UP_TO && largest > limit / LINEAR_UP_TO) {
-    const level = (bytes) => place(bytes / (most * 1.1));
-    return { name: "peak memory of a rank", level, ticks: roundSteps(0, most * 1.1, 6) };
+    const [bottom, top] = rangeOf([least, limit, most], isZoomed);
+    const level = (bytes) => place((bytes - bottom) / (top - bottom));
+    return { name: "peak memory of a rank", level, ticks: roundSteps(bottom, top, 6) };
   }
   const margin = Math.max(Math.log10(most / least) * 0.08, 0.16);
   const [low, high] = [Math.log10(least) - margin, Math.log10(most) + margin];

@@ -25,7 +25,7 @@ export function createSearchApp(host) {
   const advice = html("div", { class: "pk-advice", hidden: true });
   const status = createStatus();
   const scatter = createScatter(choose);
-  const list = createPlanList(choose, scatter.keepLit);
+  const list = createPlanList(choose, scatter.narrowTo);
   const summary = html("div", { class: "pk-chosen", "aria-live": "polite" });
   const tabs = createTabs((name) => {
     tab = name;
@@ -84,9 +84,7 @@ export function createSearchApp(host) {
   /** A plan that the search passed over has now had its dry run, so its point moves to its true place. */
   function replaceBounds(plan, figures) {
     Object.assign(plan, figures, { exact: true, speed: search.overview.tokens / figures.seconds });
-    if (!plan.fits) plan.verdict = "too large";
-    scatter.show(search.overview);
-    scatter.mark(selection);
+    scatter.redraw();
     list.update(plan);
     fill(summary, factsOfPlan(plan));
   }

@@ -7,6 +7,7 @@ import { notesOf } from "./memory_view.js";
 import { atLeast, pathsByColour, rectangle } from "./tiles.js";
 
 const CLOSEST = 4096; // The most that the step can be magnified.
+const THINNEST = 0.4; // In pixels, so that the shortest collective leaves a trace.
 
 export function createTimelineView() {
   const element = html("div", { class: "pk-timeline" });
@@ -55,7 +56,8 @@ function laneChart({ seconds, kinds, lanes }, width) {
   const timeAt = (event) => first + ((pointIn(chart, event).x - plot.x) / plot.w) * length;
   const placeOf = (lane, [start, end]) => {
     const w = across(end) - across(start);
-    return { x: across(start), y: plot.y + (lane + 0.1) * row, w: w > 4 ? w - 0.7 : w, h: row * 0.8 };
+    const shown = Math.max(w - clamp((w - 1) / 8, 0, 0.7), THINNEST);
+    return { x: across(start), y: plot.y + (lane + 0.1) * row, w: shown, h: row * 0.8 };
   };
 
   function look(newFirst, newLength) {

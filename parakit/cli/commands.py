@@ -257,6 +257,12 @@ def fit(
     param_dtype: Annotated[
         str, typer.Option(metavar="NAME", help="The dtype to gather and compute in.")
     ] = "bfloat16",
+    axes: Annotated[
+        str | None,
+        typer.Option(
+            "--axes", metavar="AXES", help="Try only these, as in dp,tp=8. Default: rep,dp,tp,cp,ep,pp."
+        ),
+    ] = None,
     compiled: Annotated[bool, typer.Option("--compiled", help="Assume torch.compile.")] = False,
     top: Annotated[int, typer.Option(min=1, help="How many plans the table lists.")] = 10,
     html: Html = None,
@@ -265,18 +271,21 @@ def fit(
     progress: Bar = None,
 ) -> int:
     """Rank the plans under which a language model's training step fits. Exits with 1 if none does."""
-    from parakit.cli import fitting
+    from parakit.cli import configs, fitting
 
     if html and not Path(html).expanduser().parent.is_dir():
         raise ShardingError(f"Cannot write {html}, since its folder does not exist.")
+    if html and Path(html).expanduser().is_dir():
+        raise ShardingError(f"Cannot write {html}, since it is a folder. Name a file, such as plans.html.")
+    roles = fitting.read_axes(axes)
     machines = fitting.read_hardware(hardware, changes or (), ranks)
     stored, computed = fitting.read_dtype(dtype, "--dtype"), fitting.read_dtype(param_dtype, "--param-dtype")
-    model, model_code = fitting.model_from(config, stored)
+    model, model_code = configs.model_from(config, stored, length)
     options: dict[str, Any] = {} if computed == stored else {"param_dtype": computed}
-    batch = fitting.batch_of(batch_size, length)
+    batch = configs.batch_of(batch_size, length)
     progress = sys.stderr.isatty() if progress is None else progress
     found = pk.search_plans(
-        model, batch, ranks=ranks, hardware=machines, compiled=compiled, progress=progress, **options
+        model, batch, ranks, machines, axes=roles, compiled=compiled, progress=progress, **options
     )
     if html:
         pk.SearchExplorer(found, model_code=model_code).to_html(html, details=details)

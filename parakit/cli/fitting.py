@@ -1,8 +1,7 @@
-"""`parakit fit`: a model from its config, the hardware from options, and what a search found."""
+"""`parakit fit`: its options, and what a search found."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from parakit.cli.output import print_line, print_table
+from parakit.cli.output import in_options, print_line, print_table
 from parakit.cli.targets import pair_of
 from parakit.errors import ShardingError
 from parakit.geometry.text import format_bytes, format_count
@@ -22,12 +21,6 @@ from parakit.sharding.simulate.trace import CATEGORIES
 from parakit.views.searches import advice_of
 from parakit.views.widget.plan_code import plan_code
 
-# The models whose loss comes from `input_ids` and `labels` of one shape.
-_HEADS = {
-    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
-    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
-    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
-}
 _UNITS = {"": 1, "MB": 10**6, "GB": 10**9, "TB": 10**12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
@@ -51,54 +44,21 @@ def read_hardware(name: str | None, changes: Sequence[str], ranks: int) -> Hardw
     return hardware_of(name, ranks).replace(**figures)
 
 
-def model_from(name_or_path: str, dtype: torch.dtype) -> tuple[torch.nn.Module, str]:
-    """The language model of a config, on the meta device, and code that makes it."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise ShardingError(
-            "A config needs transformers. Install it with: pip install transformers"
-        ) from error
+def read_axes(text: str | None) -> dict[str, int | None] | None:
+    """The roles that `--axes` allows, each with its size or None for any.
 
-    looks_local = name_or_path.endswith(".json") or name_or_path.startswith((".", os.sep))
-    if looks_local and not os.path.exists(name_or_path):
+    >>> read_axes("dp, tp=8")
+    {'dp': None, 'tp': 8}
+    """
+    if text is None:
+        return None
+    found = [re.fullmatch(r"\s*(\w+)\s*(?:=\s*([1-9][0-9]*)\s*)?", part) for part in text.split(",")]
+    axes = {match[1]: int(match[2]) if match[2] else None for match in found if match}
+    if len(axes) != len(found):
         raise ShardingError(
-            f"There is no config at {name_or_path}. Give a config.json, its folder, or a hub name."
+            f"--axes names each axis once, with or without a size, as in dp,tp=8; not {text!r}."
         )
-    try:
-        config = transformers.AutoConfig.from_pretrained(name_or_path, trust_remote_code=False)
-    except ValueError as error:
-        raise ShardingError(
-            f"{name_or_path} is not the config of an architecture that transformers has. "
-            "For a model with its own code, call pk.search_plans in Python."
-        ) from error
-    mappings = {auto: getattr(transformers, mapping) for auto, mapping in _HEADS.items()}
-    classes = {auto: mapping[type(config)] for auto, mapping in mappings.items() if type(config) in mapping}
-    if not classes:
-        raise ShardingError(
-            f"Cannot make up a batch for a {config.model_type!r} model, since it is not a language model. "
-            "Call pk.search_plans in Python, with a batch of your own."
-        )
-    named = [auto for auto, kind in classes.items() if kind.__name__ in (config.architectures or ())]
-    auto = [*named, *classes][0]
-    with torch.device("meta"):
-        model = getattr(transformers, auto).from_config(config, dtype=dtype)
-    code = [
-        "import transformers",
-        "",
-        "import parakit as pk",
-        "",
-        f"config = transformers.AutoConfig.from_pretrained({name_or_path!r})",
-        'with torch.device("meta"):',
-        f"    model = transformers.{auto}.from_config(config, dtype={dtype})",
-        "",
-    ]
-    return model, "\n".join(code)
-
-
-def batch_of(rows: int, length: int) -> dict[str, torch.Tensor]:
-    ids = torch.zeros(rows, length, dtype=torch.int64, device="meta")
-    return {"input_ids": ids, "labels": ids}
+    return axes
 
 
 def report_of(found: SearchResult, model_code: str) -> dict[str, Any]:
@@ -131,7 +91,7 @@ def report_of(found: SearchResult, model_code: str) -> dict[str, Any]:
         "tokens": found.tokens,
         "hardware": {**asdict(found.hardware), "usable_memory": found.hardware.usable_memory},
         "best": best,
-        "advice": found.advice,
+        "advice": list(map(in_options, found.advice)),
         "plans": list(map(row, found.candidates)),
     }
 
@@ -160,7 +120,7 @@ def print_report(found: SearchResult, report: dict[str, Any], top: int) -> None:
         ):
             print_line(line)
     for line in ["", *advice_of(found)] if advice_of(found) else ():
-        print_line(line)
+        print_line(in_options(line))
     for line in ["", *best["code"].splitlines()] if best else ():
         print_line(line)
 

@@ -4,11 +4,32 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from parakit.checkpoint.tree.nodes import SEQUENCES, TorchValue
+
+# The library's advice, in the command's terms.
+_OPTIONS = {
+    r"\boverwrite=True": "--overwrite",
+    r"\b(only|exclude|format)=(?=')": r"--\1 ",
+    r"\bconfig= to convert": "--config",
+    r"pk\.open_checkpoint\(folder, split_dims=\{'(.*?)': 0, .*?\}\)": r"--split '\1=0' ... --split '*=None'",
+    r"pk\.open_checkpoint\(folder, split_dims=\.\.\.\)|\bsplit_dims\b": "--split",
+    r" load, convert and diff take the result in place of a path\.": "",
+    r"\bparam_dtype=torch\.": "--param-dtype ",
+    r"The reasons are in to_frame\(\)": "The table has the reasons",
+    r"a pk\.Hardware with figures of your own, .* on the ranks": "and change its figures with --set",
+    r"Pass the global batch, or allow more axes": "Raise --batch-size, or allow more --axes",
+}
+
+
+def in_options(message: str) -> str:
+    for pattern, option in _OPTIONS.items():
+        message = re.sub(pattern, option, message)
+    return message
 
 
 def printable(text: str) -> str:

@@ -11,20 +11,10 @@ from collections.abc import Sequence
 import typer
 
 from parakit.cli.commands import app
-from parakit.cli.output import print_json, printable
+from parakit.cli.output import in_options, print_json, printable
 from parakit.errors import ParakitError
 
 FAILED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
-
-# The library's advice, in the command's terms.
-_OPTIONS = {
-    r"\boverwrite=True": "--overwrite",
-    r"\b(only|exclude|format)=(?=')": r"--\1 ",
-    r"\bconfig= to convert": "--config",
-    r"pk\.open_checkpoint\(folder, split_dims=\{'(.*?)': 0, .*?\}\)": r"--split '\1=0' ... --split '*=None'",
-    r"pk\.open_checkpoint\(folder, split_dims=\.\.\.\)|\bsplit_dims\b": "--split",
-    r" load, convert and diff take the result in place of a path\.": "",
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -63,8 +53,6 @@ def _show_warning(message: Warning | str, *place: object, **more: object) -> Non
 
 
 def _say(kind: str, message: str) -> str:
-    for pattern, option in _OPTIONS.items():
-        message = re.sub(pattern, option, message)
-    line = printable(re.sub(r"\s*\n\s*", " ", message))
+    line = printable(re.sub(r"\s*\n\s*", " ", in_options(message)))
     print(f"parakit: {kind}: {line}", file=sys.stderr)
     return line

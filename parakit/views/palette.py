@@ -26,7 +26,7 @@ WORK_COLOURS = {
     "other": "#B4BEDF",
 }
 COLLECTIVE_COLOURS = ("#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#C9A27A", "#D98CD0")
-IDLE = "#A9B1C0"
+BUSY, IDLE = "#7387CF", "#A9B1C0"
 
 
 def rank_colour(rank: int) -> str:

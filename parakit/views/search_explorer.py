@@ -60,7 +60,7 @@ class SearchExplorer(LiveView):
         self._found, self._answers = found, SearchAnswers(found, model_code)
         number = 0 if plan is None else searches.number_of(found, plan)
         answers = {"overview": self._answers.overview()}
-        if found.candidates[number].exact:
+        if searches.as_known(found, number).exact:
             answers |= self._details(number, ("memory", "timeline", "code"))
         super().__init__(self._opening_of(answers), selection=number)
 
@@ -91,14 +91,15 @@ class SearchExplorer(LiveView):
         """
         if not isinstance(details, Integral) or details < 0:
             raise ShardingError(f"`details` is a number of plans, such as 20, not {details!r}.")
-        packed = {"overview": pack(self._answers.overview())}
-        for number, candidate in enumerate(self._found.candidates):
+        packed = {}
+        for number, candidate in enumerate(searches.all_as_known(self._found)):
             if number < details or number == self.selection:
                 questions: tuple[str, ...] = DETAILS
             else:
                 questions = ("memory", "timeline") * candidate.exact
                 questions += ("code",) * (candidate.exact or number < _MOST_CODE_IN_A_PAGE)
             packed |= {key: pack(answer) for key, answer in self._details(number, questions).items()}
+        packed["overview"] = pack(self._answers.overview())
         packed |= {f"scene {n}": pack(self._answers.scene(n)) for n in range(self._answers.scene_count)}
         lacking = (
             f"This page has all details of only the first {details:,} plans. Write it with a larger "
@@ -130,6 +131,10 @@ class SearchExplorer(LiveView):
 
     def _questions(self) -> Handlers:
         return {name: getattr(self._answers, name) for name in ("overview", "scene", *DETAILS)}
+
+    def _state(self) -> tuple[int, str]:
+        # The still gains a curve once the selected plan has had its dry run.
+        return self._revision, repr((self.selection, searches.as_known(self._found, self.selection).exact))
 
     def _draw_still(self, caption: str) -> Bundle:
         from parakit.views.figures.picture import bundle

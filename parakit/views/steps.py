@@ -13,7 +13,7 @@ import numpy as np
 from parakit.geometry.mesh import Ints
 from parakit.geometry.text import format_bytes
 from parakit.planning.step_time import Span, StepTime
-from parakit.views.palette import COLLECTIVE_COLOURS, IDLE, MEMORY_COLOURS, WORK_COLOURS
+from parakit.views.palette import BUSY, COLLECTIVE_COLOURS, IDLE, MEMORY_COLOURS, WORK_COLOURS
 from parakit.views.scene import name_ranks
 
 if TYPE_CHECKING:
@@ -119,19 +119,30 @@ def _name_place(profile: MemoryProfile, point: int) -> str:
 
 def parts_of(time: StepTime) -> list[tuple[str, float, str]]:
     """Where the step's time goes, as (name, seconds, colour)."""
-    colours = {"compute": WORK_COLOURS["forward"], "bubble": IDLE}
-    others = cycle(COLLECTIVE_COLOURS)
-    return [(name, part, colours.get(name) or next(others)) for name, part in time.parts.items() if part > 0]
+    colours = {_COMPUTE: BUSY, "bubble": IDLE, **_link_colours(time)}
+    return [(name, part, colours[name]) for name, part in time.parts.items() if part > 0]
 
 
-def timeline_of(spans: Sequence[Span], length: float, names: Sequence[str]) -> Timeline:
+def _link_colours(time: StepTime) -> dict[str, str]:
+    """An axis has one colour, in the parts of the step and in its timeline."""
+    axes = dict.fromkeys([*time.exposed, *(span.lane for span in time.timeline if span.lane != _COMPUTE)])
+    return dict(zip(map(_name_link, axes), cycle(COLLECTIVE_COLOURS)))
+
+
+def _name_link(axes: str) -> str:
+    return f"{axes} communication"
+
+
+def timeline_of(time: StepTime, names: Sequence[str]) -> Timeline:
     """A lane for each position's compute, and under it one for each axis that it communicates along."""
+    spans: Sequence[Span] = time.timeline
     positions = sorted({span.position for span in spans})
     if len(positions) > _MOST_POSITIONS_WITH_LINKS:
         spans = [span for span in spans if span.lane == _COMPUTE or span.position == positions[0]]
-    present = {span.kind for span in spans}
-    colours = {kind: colour for kind, colour in WORK_COLOURS.items() if kind in present}
-    colours |= zip(sorted(present - set(colours)), cycle(COLLECTIVE_COLOURS))
+    present = set(map(_kind_of, spans))
+    colours = {
+        kind: colour for kind, colour in (WORK_COLOURS | _link_colours(time)).items() if kind in present
+    }
     numbers = {kind: number for number, kind in enumerate(colours)}
 
     def lane_of(span: Span) -> tuple[int, bool, str]:
@@ -139,7 +150,7 @@ def timeline_of(spans: Sequence[Span], length: float, names: Sequence[str]) -> T
 
     def bars_of(run: Iterable[Span]) -> list[Bar]:
         return [
-            Bar(span.start, span.end, numbers[span.kind], _name_span(span), _mark(span))
+            Bar(span.start, span.end, numbers[_kind_of(span)], _name_span(span), _mark(span))
             for span in sorted(run, key=lambda span: span.start)
         ]
 
@@ -149,11 +160,16 @@ def timeline_of(spans: Sequence[Span], length: float, names: Sequence[str]) -> T
         if len(positions) > 1:
             name = f"{names[position]}{f', {name}' * is_link}"
         lanes.append((name, bars_of(run)))
-    return Timeline(max([length, *(span.end for span in spans)]), list(colours.items()), lanes)
+    return Timeline(max([time.seconds, *(span.end for span in spans)]), list(colours.items()), lanes)
+
+
+def _kind_of(span: Span) -> str:
+    return span.kind if span.lane == _COMPUTE else _name_link(span.lane)
 
 
 def _name_span(span: Span) -> str:
-    return f"{span.kind} of {span.label}" if span.label else span.kind
+    what = "blocking collectives" if span.kind == "blocking" else span.kind
+    return f"{what} of {span.label}" if span.label else what
 
 
 def _mark(span: Span) -> str:

@@ -35,7 +35,12 @@ def search(memory=60_000_000):
     """On 4 ranks, of which some plans fit in the default memory and some do not."""
     hardware = pk.Hardware.preset("h100", memory=memory, reserved=0, headroom=0.1, float32_flops=1e12)
     return pk.search_plans(
-        mlp(), torch.zeros(8192, WIDTH, device="meta"), ranks=4, hardware=hardware, loss_fn=mean
+        mlp(),
+        torch.zeros(8192, WIDTH, device="meta"),
+        ranks=4,
+        hardware=hardware,
+        loss_fn=mean,
+        progress=False,
     )
 
 

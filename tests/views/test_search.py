@@ -7,7 +7,7 @@ import torch
 
 import parakit as pk
 from parakit.geometry.text import format_bytes
-from parakit.views.steps import curve_of, name_positions, timeline_of
+from parakit.views.steps import curve_of, name_positions, parts_of, timeline_of
 from parakit.views.widget.plan_code import plan_code
 from tests.views.searches import crowded, search
 from tests.views.test_explorer import ask
@@ -77,6 +77,26 @@ def test_opening_and_drawing_start_no_dry_run():
     assert not any("run" in vars(each) for each in found.candidates[-100:])
 
 
+def test_a_plan_that_is_dry_run_after_the_search_shows_its_true_figures(found):
+    large = next(each for each in found.candidates if each.verdict == "too large")
+    bound = dataclasses.replace(large, verdict="slower", reason="Lost.", peak_bytes=1, exact=False, fits=True)
+    found = dataclasses.replace(found, candidates=(found.candidates[0], bound))
+    explorer = pk.explore(found)
+    assert "Memory over one step" not in texts_of(pk.show(found, bound.plan))
+    figures, peak = ask(explorer, "memory", 1)[1]["figures"], large.run.peak_bytes_per_rank().max()
+    assert (figures["peak"], figures["fits"], figures["verdict"]) == (peak, False, "too large")
+    assert format_bytes(peak - found.hardware.usable_memory) in figures["reason"]
+    assert f"peak {format_bytes(peak)}" in texts_of(pk.show(found, bound.plan))
+
+
+def test_an_axis_has_one_colour_in_the_parts_of_a_step_and_in_its_timeline(found):
+    run = pipelined(found).run
+    parts = {name: colour for name, _, colour in parts_of(run.timing)}
+    kinds = dict(timeline_of(run.timing, name_positions(run)).kinds)
+    assert parts.keys() & kinds.keys()
+    assert len({*parts.items(), *kinds.items()}) == len({*parts.values(), *kinds.values()})
+
+
 def test_fifty_thousand_plans_go_in_messages_under_2_mb():
     explorer = pk.explore(crowded(50_000))
     sent, overview = ask(explorer, "overview")
@@ -95,7 +115,7 @@ def test_a_thinned_curve_keeps_the_peak_and_both_ends(found):
 def test_a_pipeline_has_a_lane_for_each_position(found):
     candidate = pipelined(found)
     run, positions = candidate.run, candidate.mesh.axes["pp"]
-    lanes = dict(timeline_of(run.timing.timeline, run.step_seconds, name_positions(run)).lanes)
+    lanes = dict(timeline_of(run.timing, name_positions(run)).lanes)
     microbatches = {str(number) for number in range(candidate.plan.microbatch_count)}
     for position in range(positions):
         assert {bar.mark for bar in lanes[f"pp={position}"]} - {""} == microbatches

@@ -10,6 +10,7 @@ import parakit as pk
 from parakit.geometry.text import format_bytes
 from parakit.planning.step_time import format_seconds
 from parakit.views.scene import name_mesh
+from parakit.views.searches import as_known
 from tests.views.browser import WatchedPage, run_command, run_in_kernel
 from tests.views.screen import clashing_labels, cut_text, rows_of
 from tests.views.searches import crowded, search
@@ -63,7 +64,7 @@ def test_points_lie_by_speed_and_memory_on_their_side_of_the_limit(explore, foun
         "(points) => points.map((p) => [+p.dataset.plan, p.cx.baseVal.value, p.cy.baseVal.value])"
     )
     limit = root.locator(".pk-scatter .pk-limit").evaluate("(line) => line.getBBox().y")
-    points = [(found.candidates[number], x, y) for number, x, y in places]
+    points = [(as_known(found, number), x, y) for number, x, y in places]
     assert {each for each in found.candidates if each.exact} <= {each for each, _, _ in points}
     assert {each.fits for each, _, _ in points} == {True, False}
     assert all((y >= limit) == (each.peak_bytes <= found.hardware.usable_memory) for each, _, y in points)
@@ -73,11 +74,30 @@ def test_points_lie_by_speed_and_memory_on_their_side_of_the_limit(explore, foun
             assert y >= other_y or one.peak_bytes > other.peak_bytes
 
 
+def test_a_filter_zooms_in_on_its_plans(explore):
+    root = explore(crowded(300), details=0)
+
+    def spread():
+        places = root.locator(".pk-point:not(.pk-bound).pk-fits").evaluate_all(
+            "(points) => points.map((point) => point.cx.baseVal.value)"
+        )
+        return max(places) - min(places)
+
+    before = spread()
+    root.get_by_label("Which plans").select_option("that fit")
+    assert spread() > before
+    expect(root.locator(".pk-point:is(.pk-bound, .pk-over)")).to_have_count(0)
+    assert 0 < root.locator(".pk-scatter .pk-limit").evaluate("(line) => line.getBBox().y") < 260
+    assert clashing_labels(root) == []
+    root.get_by_label("Search plans").fill("nothing")
+    expect(root.locator(".pk-point")).to_have_count(0)
+
+
 def test_a_clicked_point_shows_its_memory_timeline_layouts_and_code(explore, found):
     root = explore(found, first_pipeline(found))
     root.page.mouse.click(*centre(root.locator("[data-plan='0']")))
     settle(root)
-    candidate = found.candidates[selected(root)]
+    candidate = as_known(found, selected(root))
     assert candidate.step_seconds == pytest.approx(found.candidates[0].step_seconds, rel=0.01)
     run, fullest = candidate.run, candidate.run.peak_bytes_per_rank().argmax()
     expect(root.locator(".pk-chosen .pk-name")).to_have_text(name_mesh(candidate.mesh))
@@ -127,10 +147,10 @@ def test_everything_can_be_reached_by_keyboard(explore, found):
     root.get_by_role("group", name="Memory against speed").focus()
     press("Home")
     for _ in range(3):
-        before = found.candidates[selected(root)]
+        before = selected(root)
         press("ArrowUp")
-        assert found.candidates[selected(root)] is not before
-        assert found.candidates[selected(root)].peak_bytes >= before.peak_bytes
+        assert selected(root) != before
+        assert as_known(found, selected(root)).peak_bytes >= as_known(found, before).peak_bytes
 
     press("Home")
     root.get_by_role("tab", name="Memory").press("ArrowRight")
@@ -203,12 +223,13 @@ def test_in_a_notebook_a_click_reaches_python_and_the_saved_still(browser, lab, 
         peak = format_bytes(found.candidates[number].run.peak_bytes_per_rank().max())
         expect(root.locator(".pk-memory .pk-best")).to_have_text(f"peak {peak}")
         expect(root.locator(".pk-chosen .pk-facts strong").first).to_have_text(peak)
+        expect(root.locator(".pk-reason")).to_have_text(as_known(found, number).reason)
         wait_for_kernel(page, "explorer.selection", str(number))
         expect(still).not_to_have_attribute("src", before)
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")
         (output,) = nbformat.read(file, as_version=4).cells[0].outputs
         assert set(output.data) == {"image/png", "text/plain"}
-        assert f"Selected: {found.candidates[number]}" in output.data["text/plain"]
+        assert f"Selected: {as_known(found, number)}" in output.data["text/plain"]
 
         run_in_kernel(page, "explorer.selection = 1")
         expect(root.locator("[aria-selected=true] .pk-row-number")).to_have_text("1")

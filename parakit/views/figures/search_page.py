@@ -42,7 +42,8 @@ def search_page(found: SearchResult, chosen: int = 0, *, still: str | None = Non
     _draw_scatter(sheet, plot, found, chosen)
     _draw_list(sheet, Area(plot.right + GAP, y, _LIST_WIDTH, _HEIGHT), found, chosen)
     y, lines = plot.bottom + 6, repr(found).splitlines()
-    for candidate in found.candidates[chosen : chosen + 1]:
+    if found.candidates:
+        candidate = searches.as_known(found, chosen)
         sheet.lines([(MARGIN, y, WIDTH - MARGIN, y)])
         sheet.heading(MARGIN, y + 13, searches.name_candidate(candidate), candidate.verdict, room, size=10)
         y = draw_notes(sheet, y + 21, [candidate.reason] * bool(candidate.reason))
@@ -57,7 +58,7 @@ def _draw_list(sheet: Sheet, area: Area, found: SearchResult, chosen: int) -> No
     numbers = list(range(min(_LISTED, len(found.candidates))))
     numbers[-1:] = numbers[-1:] if chosen < _LISTED else [chosen]
     for place, number in enumerate(numbers):
-        candidate, y = found.candidates[number], area.top + 16 + place * _ROW
+        candidate, y = searches.as_known(found, number), area.top + 16 + place * _ROW
         if number == chosen:
             sheet.rectangles([(area.left - 4, y, area.width + 8, _ROW - 1)], PANEL)
         used = sheet.text(area.left, y + 7, str(number), size=_SIZE, colour=MUTED)
@@ -79,7 +80,7 @@ def _figures(candidate: Candidate) -> list[str]:
 def _draw_scatter(sheet: Sheet, area: Area, found: SearchResult, chosen: int) -> None:
     rows = [
         (number, found.tokens / each.step_seconds, each.peak_bytes, each.fits, each.exact)
-        for number, each in enumerate(found.candidates)
+        for number, each in enumerate(searches.all_as_known(found))
         if each.step_seconds and each.peak_bytes is not None
     ]
     numbers, speeds, peaks, fits, exact = np.array(rows, dtype=float).reshape(-1, 5).T
@@ -91,7 +92,9 @@ def _draw_scatter(sheet: Sheet, area: Area, found: SearchResult, chosen: int) ->
     right = area.left + 48
     draw_key(sheet, right, area.top + 19, {"fits": ACCENT, "does not fit": ALERT})
     if not exact.all():
-        sheet.text(area.right, area.top + 19, "○ at best: not dry-run", size=7, colour=MUTED, align="right")
+        sheet.text(
+            area.right, area.top + 19, "○ a bound, with no dry run", size=7, colour=MUTED, align="right"
+        )
     title, share, ticks = _memory_scale(peaks, limit)
     line = plot.bottom - float(share(np.array(limit))) * plot.height
     sheet.rectangles([plot._replace(height=line - plot.top)], ALERT, alpha=0.05)
@@ -113,7 +116,7 @@ def _draw_scatter(sheet: Sheet, area: Area, found: SearchResult, chosen: int) ->
     centres = np.stack(
         [plot.left + speeds / fastest * plot.width, plot.bottom - share(peaks) * plot.height], axis=1
     )
-    colours = np.where(fits > 0, ACCENT, ALERT)
+    colours = np.where(fits > 0, np.where(exact > 0, ACCENT, MUTED), ALERT)
     # Of the bounds that would cover each other, one is drawn.
     bounds = np.flatnonzero(exact == 0)
     bounds = bounds[np.unique(np.round(centres[bounds] / _GRAIN), axis=0, return_index=True)[1]]

@@ -14,7 +14,7 @@ from parakit.views.figures.sheet import MARGIN, Area, Sheet, text_width
 from parakit.views.palette import ALERT, INK, MEMORY_COLOURS, MUTED, PANEL, PAPER, RULE
 from parakit.views.steps import Curve, Timeline
 
-_SIZE = 6.5
+_SIZE, _THINNEST = 6.5, 0.25
 _MOST_MARKS = 600
 
 
@@ -78,7 +78,8 @@ def draw_lanes(
     for place, (name, bars) in enumerate(lanes):
         top, height = plot.top + (place + 0.1) * row, row * 0.8
         areas = [
-            Area(plot.left + bar.start * scale, top, (bar.end - bar.start) * scale, height) for bar in bars
+            Area(plot.left + bar.start * scale, top, max((bar.end - bar.start) * scale, _THINNEST), height)
+            for bar in bars
         ]
         sheet.rectangles([(plot.left, top, plot.width, height)], RULE, alpha=0.55)
         widths = [0.4 * (area.width > 3) for area in areas]

@@ -64,7 +64,7 @@ def draw_time(sheet: Sheet, y: float, run: SimulatedRun) -> float:
         key[f"{name} {format_seconds(seconds)}"] = colour
     y = draw_key(sheet, MARGIN, y + 31, key) + 12
     sheet.heading(MARGIN, y + 5, "One step", "", room)
-    return draw_lanes(sheet, y + 19, timeline_of(time.timeline, time.seconds, name_positions(run)))
+    return draw_lanes(sheet, y + 19, timeline_of(time, name_positions(run)))
 
 
 def _draw_peak(sheet: Sheet, area: Area, curve: Curve) -> None:

@@ -21,7 +21,7 @@ GIVEN_MODEL = (
     "\nimport parakit as pk\n\n# `model` is the one that was searched. It may be on the meta device."
 )
 _USE = (
-    "# On every rank:",
+    "# On every rank. For a model on the meta device, add init=True or load a checkpoint.",
     "# model = pk.shard(model, plan)",
     "# loss = pk.forward_backward(model, plan.share(batch))",
 )

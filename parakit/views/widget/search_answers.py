@@ -14,7 +14,7 @@ from parakit.views.survey import ModelSurvey
 from parakit.views.widget.answers import PALETTE, Answers
 
 if TYPE_CHECKING:
-    from parakit.sharding.search.result import SearchResult
+    from parakit.sharding.search.result import Candidate, SearchResult
     from parakit.sharding.simulate.result import SimulatedRun
 
 DETAILS = ("memory", "timeline", "layouts", "code")
@@ -29,7 +29,7 @@ class SearchAnswers:
         self._scenes: dict[TensorSpec, int] = {}
 
     def overview(self) -> dict[str, Any]:
-        found, candidates = self._found, self._found.candidates
+        found, candidates = self._found, searches.all_as_known(self._found)
         names = {mesh: name_mesh(mesh) for mesh in {each.mesh for each in candidates}}
         return {
             "title": searches.TITLE,
@@ -58,17 +58,17 @@ class SearchAnswers:
             "curves": [_curve(curve_of(run, profile)) for profile in run.memory],
             "fullest": next(place for place, profile in enumerate(run.memory) if profile is run.fullest),
             "notes": run.assumptions,
-            "figures": _figures(run),
+            "figures": self._figures(number),
             **self._limit(),
         }
 
     def timeline(self, number: int) -> dict[str, Any]:
         run = self._run(number)
         time = run.timing
-        timeline = timeline_of(time.timeline, time.seconds, name_positions(run))
+        timeline = timeline_of(time, name_positions(run))
         note = f"{time.tokens_per_second:,.0f} tokens a second, at {time.utilisation:.0%} of the peak FLOP/s."
         return {
-            "figures": _figures(run),
+            "figures": self._figures(number),
             "seconds": timeline.length,
             "parts": parts_of(time),
             "kinds": timeline.kinds,
@@ -79,7 +79,7 @@ class SearchAnswers:
     def layouts(self, number: int) -> dict[str, Any]:
         candidate = self._found.candidates[number]
         if candidate.plan is None:
-            raise ShardingError(f"This plan cannot be built. {candidate.reason}")
+            raise ShardingError(_why_not(candidate))
         survey = ModelSurvey(candidate.plan.specs(self._found.model))
         answers = Answers(survey, most_pieces=0)
         answers.scene_numbers = {
@@ -104,15 +104,26 @@ class SearchAnswers:
     def _limit(self) -> dict[str, Any]:
         return {"limit": self._found.hardware.usable_memory, "limitName": name_limit(self._found.hardware)}
 
+    def _figures(self, number: int) -> dict[str, Any]:
+        known = searches.as_known(self._found, number)
+        figures = {
+            "peak": int(known.peak_bytes or 0),
+            "seconds": known.step_seconds,
+            "fits": bool(known.fits),
+        }
+        return {**figures, "verdict": known.verdict, "reason": known.reason}
+
     def _run(self, number: int) -> SimulatedRun:
         candidate = self._found.candidates[number]
         if candidate.run is None:
-            raise ShardingError(f"This plan cannot run. {candidate.reason}")
+            raise ShardingError(_why_not(candidate))
         return candidate.run
 
 
-def _figures(run: SimulatedRun) -> dict[str, Any]:
-    return {"peak": int(run.fullest.peak_bytes), "seconds": run.step_seconds, "fits": bool(run.fits)}
+def _why_not(candidate: Candidate) -> str:
+    if candidate.verdict == "refused":
+        return f"This plan cannot run. {candidate.reason}"
+    return "The search passed this plan over, and it turns out that it cannot run. Run its code to see why."
 
 
 def _curve(curve: Curve) -> dict[str, Any]:

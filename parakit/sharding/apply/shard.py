@@ -21,9 +21,12 @@ from parakit.sharding.parallel.data.fsdp import apply_fsdp
 from parakit.sharding.parallel.data.reduction import reduce_gradients
 from parakit.sharding.parallel.marks import mark
 from parakit.sharding.parallel.pieces import laid_out_like
+from parakit.sharding.parallel.pipeline.holdings import Holdings, install_absent
+from parakit.sharding.parallel.pipeline.runner import Runner
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolution import resolve
 from parakit.sharding.plan.resolved import Placed, Resolved
+from parakit.sharding.plan.stage_view import stage_view
 from parakit.sharding.stale import mark_replaced, trained_parameter
 from parakit.sharding.training.stock import support_stock_training
 from parakit.tensors.compat.fsdp import TAKES_ANY_RANK_ORDER
@@ -61,20 +64,27 @@ def shard(model: Model, plan: PlanOptions, *, init: Init = False) -> Model:
     return model
 
 
-def install(resolved: Resolved, pieces: dict[Placed, Tensor], valueless: list[Placed]) -> None:
+def install(whole: Resolved, pieces: dict[Placed, Tensor], valueless: list[Placed]) -> None:
     """Applies the rules, given this rank's piece of each tensor. A dry run starts here."""
-    model, plan = resolved.model, resolved.plan
-    _place_tensors(resolved, pieces)
+    model, plan, resolved, runner = whole.model, whole.plan, whole, None
+    if plan.pipeline is not None:
+        resolved, runner = stage_view(whole, current_rank()), Runner(whole)
+        install_absent(whole, resolved)
+    _place_tensors(resolved, plan, {placed.name: pieces.pop(placed) for placed in whole.placed})
+    if runner is not None:
+        runner.holdings = Holdings(whole, resolved)
     wrap_modules(resolved)
     reduce_gradients(resolved)
+    if runner is not None:
+        runner.holdings.put_away()
     support_stock_training()
-    if valueless:
-        _guard_blanks(resolved, valueless)
+    if unfilled := {placed.name for placed in valueless}:
+        _guard_blanks(resolved, [placed for placed in resolved.placed if placed.name in unfilled])
     if plan.mesh.size > 1:
         refuse_trainer(model)
     if plan.batch_axes:
         unsynchronised.watch(model)
-    for placed in resolved.placed:
+    for placed in (*whole.placed, *resolved.placed):
         placed.tensor = valueless_copy(placed)  # Hooks keep `placed`, which must not keep the whole tensor.
 
 
@@ -131,18 +141,21 @@ def _facts(resolved: Resolved, init: Init) -> list[str]:
         f"init={bool(init)}",
         *(f"{rule.name!r} as {rule.style}" for rule in layers if rule.style is not None),
         *(f"{p.name!r} as {p.spec}, requires_grad={p.tensor.requires_grad}" for p in resolved.placed),
+        *(f"the stage {stage}" for stage in resolved.rules.stages),
         *(f"the unit {rule.name!r}" for rule in layers if rule.is_unit),
         *(f"{rule.name!r} recomputed" for rule in layers if rule.is_recomputed),
         *(f"the output of {r.name!r} as {r.output}, local={r.is_output_local}" for r in layers if r.output),
     ]
 
 
-def _place_tensors(resolved: Resolved, pieces: dict[Placed, Tensor]) -> None:
-    """Shards stand-ins on the meta device, which costs no memory, and then puts the real pieces in."""
-    plan = resolved.plan
+def _place_tensors(resolved: Resolved, plan: PlanOptions, pieces: dict[str, Tensor]) -> None:
+    """Shards stand-ins on the meta device, which costs no memory, and then puts the real pieces in.
+
+    `plan` is the user's. Of a pipeline, `resolved` has only this rank's stages.
+    """
     for placed in resolved.placed:
         if placed.spanned or placed.unit is not None:
-            placed.install(as_kind_of(placed, _stand_in(placed, plan.mesh)))
+            placed.install(as_kind_of(placed, _stand_in(placed, resolved.plan.mesh)))
     if resolved.units:
         apply_fsdp(resolved)
     for module, rule in resolved.layers.items():
@@ -151,8 +164,8 @@ def _place_tensors(resolved: Resolved, pieces: dict[Placed, Tensor]) -> None:
         if module is resolved.model or is_changed or [*module.parameters(), *module.buffers()]:
             mark(module, plan)
     for placed in resolved.placed:
-        old, piece = placed.tensor, pieces.pop(placed)
-        if placed.current() is old and not old.is_meta:
+        old, piece = placed.tensor, pieces.pop(placed.name)
+        if placed.current() is old and not old.is_meta and plan.pipeline is None:
             old.data = piece
         else:
             new = as_kind_of(placed, laid_out_like(placed.current(), piece))

@@ -180,7 +180,7 @@ def valueless_copy(placed: Placed) -> Tensor:
 
 
 def _piece(whole: Tensor, placed: Placed) -> Tensor:
-    is_split = placed.spanned or placed.unit is not None
+    is_split = placed.spanned or placed.unit is not None or current_rank() not in placed.layout.mesh
     return (local_part(whole, placed.layout) if is_split else whole).to(default_device())
 
 

@@ -14,7 +14,9 @@ from parakit.sharding.plan.applied import ATTRIBUTE, plan_of
 if TYPE_CHECKING:
     from parakit.sharding.plan.options import PlanOptions
 
-__all__ = ["Mark", "mark", "plan_of", "release", "synchronised_axes"]
+__all__ = ["Mark", "mark", "note_stage_mesh", "plan_of", "release", "synchronised_axes", "whole_mesh"]
+
+_WHOLE_MESHES: dict[Mesh, Mesh] = {}
 
 
 @dataclass
@@ -42,6 +44,17 @@ def synchronised_axes(module: nn.Module, name: str) -> tuple[Mesh, tuple[str, ..
     """The mesh and the axes along which a parameter is split or has its gradient reduced."""
     found = vars(module).get(ATTRIBUTE)
     return (found.plan.mesh, found.axes[name]) if found and name in found.axes else None
+
+
+def note_stage_mesh(part: Mesh, whole: Mesh) -> None:
+    """Notes that tensors on some stages' ranks belong to a model on all of a pipeline's."""
+    if part.size < whole.size:
+        _WHOLE_MESHES[part] = whole
+
+
+def whole_mesh(mesh: Mesh) -> Mesh:
+    """The mesh of the pipeline of which this is a part, or else itself."""
+    return _WHOLE_MESHES.get(mesh, mesh)
 
 
 def release(module: nn.Module, name: str) -> None:

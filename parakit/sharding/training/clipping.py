@@ -12,6 +12,7 @@ from torch import Tensor
 
 from parakit.errors import ShardingError
 from parakit.geometry.spec import TensorSpec, shards_of
+from parakit.sharding.parallel.marks import whole_mesh
 from parakit.sharding.stale import trained_parameter
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed, spec_of
@@ -89,7 +90,7 @@ def _distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 def sharing_ranks(params: list[Tensor]) -> list[int]:
     """The ranks that share these parameters: those of their one mesh, or else the world."""
-    meshes = {spec_of(param).layout.mesh for param in params if is_distributed(param)}
+    meshes = {whole_mesh(spec_of(param).layout.mesh) for param in params if is_distributed(param)}
     if not meshes:
         return [current_rank()]
     widest = set(max(meshes, key=lambda mesh: mesh.size).ranks)

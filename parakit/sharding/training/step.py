@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from parakit.errors import ShardingError
 from parakit.sharding.parallel.data.reducer import Reducer
-from parakit.sharding.parallel.data.replica import replica_of
 from parakit.sharding.parallel.marks import plan_of
-from parakit.sharding.plan.batches import count_rows, part_of, take_rows
+from parakit.sharding.parallel.pipeline.runner import Runner, Unchanged, own_copy, runner_of
+from parakit.sharding.plan.batches import count_rows
 from parakit.sharding.stale import trained_parameter
-from parakit.sharding.training.losses import LossFn, sum_and_count
+from parakit.sharding.training.losses import LossFn
+from parakit.sharding.training.parts import Outcome, Part, Weighing, parts_of, peers_of
 from parakit.tensors.compat import fsdp
 from parakit.tensors.compat.dtensor import local_tensor
-from parakit.tensors.groups import gather_values, host_group, process_group
 from parakit.tensors.nested import apply_to_tensors
 
 
@@ -32,7 +30,7 @@ def forward_backward(
     batch: Any,
     loss_fn: LossFn | None = None,
     *,
-    microbatches: int = 1,
+    microbatches: int | None = None,
     reduce_once: bool = True,
     grad_scaler: torch.amp.GradScaler | None = None,
     return_count: bool = False,
@@ -45,8 +43,10 @@ def forward_backward(
     Args:
         loss_fn: `loss_fn(output, batch)` returns the mean over the batch's rows, or a pair of a sum and a
             count. Without it the loss is `output.loss`, averaged over all labels that are not -100.
-        microbatches: Runs the rows in this many parts, one after another.
-        reduce_once: Whether gradients are reduced only after the last part. Until then FSDP holds them whole.
+        microbatches: Runs the rows in this many parts, one after another or through a pipeline. By default,
+            in as many as the plan says.
+        reduce_once: Whether gradients are reduced only after the last part. Until then FSDP holds them whole,
+            and under a pipeline the stage's parameters too.
         grad_scaler: Scales the gradients, and not the loss that is returned.
         return_count: Also returns the global count of rows or labels, by which to weigh several losses.
 
@@ -57,131 +57,66 @@ def forward_backward(
     """
     if not isinstance(model, nn.Module):
         raise ShardingError(f"forward_backward takes a model and then a batch, not a {type(model).__name__}.")
-    if not isinstance(microbatches, int) or microbatches < 1:
+    if microbatches is not None and (not isinstance(microbatches, int) or microbatches < 1):
         raise ShardingError(f"`microbatches` is a number of parts, such as 4, not {microbatches!r}.")
-    peers = _peers_of(model)
-    parts = _parts(batch, microbatches, peers)
-    loss, count = _run_in_turn(model, parts, loss_fn, peers, reduce_once, grad_scaler)
-    return (loss, count) if return_count else loss
+    plans = (plan for module in model.modules() if (plan := plan_of(module)) is not None)
+    count = microbatches or max((plan.microbatch_count for plan in plans), default=1)
+    peers, runner = peers_of(model), _pipeline_of(model)
+    parts = parts_of(batch, count, peers)
+    if runner is None:
+        outcome = _run_in_turn(model, parts, Weighing(model, parts, loss_fn, peers, grad_scaler), reduce_once)
+    else:
+        watched = loss_fn and runner.watched(loss_fn)
+        weighing = partial(_StagedWeighing, runner.model, parts, watched, peers, grad_scaler)
+        outcome = _run_in_stages(runner, batch, parts, weighing, reduce_once)
+    return (outcome.loss, outcome.total) if return_count else outcome.loss
 
 
-@dataclass(frozen=True)
-class _Peers:
-    """The ranks that share a global batch, and what the reduction of their gradients divides by."""
-
-    group: dist.ProcessGroup | None = None
-    divisor: int = 1
-    axes: tuple[str, ...] = ()
-
-    def summed(self, values: Tensor) -> Tensor:
-        total = values.clone()
-        if self.group is not None:
-            dist.all_reduce(total, group=self.group)
-        return total
-
-
-@dataclass(frozen=True)
-class _Part:
-    """A microbatch. One that is not real only lets a rank without rows take part in the collectives."""
-
-    batch: Any
-    is_real: bool = True
-
-    @property
-    def rows(self) -> int:
-        return count_rows(self.batch) if self.is_real else 0
-
-
-def _peers_of(model: nn.Module) -> _Peers:
-    found: list[tuple[dist.ProcessGroup, str, tuple[str, ...]]] = []
-    plans = {}
-    for module in model.modules():
-        if (plan := plan_of(module)) is not None:
-            plans[id(plan)] = plan
-        elif isinstance(module, FSDPModule):
-            found += [(group, "mean", ()) for group in fsdp.reducing_groups(module)]
-        elif isinstance(module, DistributedDataParallel):
-            found.append((module.process_group, "mean", ()))
-        if (replica := replica_of(module)) is not None:
-            found.append((replica.group, replica.grad_reduce, ()))
-    for plan in plans.values():
-        if axes := tuple(axis for axis in plan.batch_axes if plan.mesh.axis_size(axis) > 1):
-            found.insert(0, (process_group(plan.mesh, axes), plan.grad_reduce, axes))
-    found = [each for each in found if each[0].size() > 1]
-    if not found:
-        return _Peers()
-    if len({reduction for _, reduction, _ in found}) > 1:
+def _pipeline_of(model: nn.Module) -> Runner | None:
+    runners = [runner for module in model.modules() if (runner := runner_of(module)) is not None]
+    wrapped = [child for name, child in model.named_children() if name in fsdp.WRAPPER_NAMES]
+    if runners and runners[0].model not in (model, *wrapped):
         raise ShardingError(
-            "Some parts of this model sum their gradients over the ranks and others average them, so no "
-            "weight of the loss is right for both. Give them one grad_reduce."
+            f"This {type(model).__name__} contains a pipeline, but is none itself. Shard the whole model, "
+            "with any adapter already in it, and pass that."
         )
-    group, reduction, axes = max(found, key=lambda each: each[0].size())
-    return _Peers(group, group.size() if reduction == "mean" else 1, axes)
+    return next(iter(runners), None)
 
 
-def _parts(batch: Any, microbatches: int, peers: _Peers) -> list[_Part]:
-    """The same number on every rank. Many models cannot run on no rows, so an empty part gets a spare one."""
-    rows = most = fewest = count_rows(batch)
-    if peers.group is not None:
-        extremes = np.array([rows, -rows])
-        dist.all_reduce(torch.from_numpy(extremes), dist.ReduceOp.MAX, group=host_group(peers.group))
-        most, fewest = int(extremes[0]), -int(extremes[1])
-    if not most:
-        raise ShardingError("The batch has no rows on any rank, so it has no loss.")
-    if not fewest:
-        spare = (
-            apply_to_tensors(lambda x: x.detach().cpu().clone(), take_rows(batch, slice(1))) if rows else None
-        )
-        spare = next(each for each in gather_values(spare, peers.group) if each is not None)
-        batch = batch if rows else spare
-    count = min(microbatches, most)
-    if count == 1:
-        return [_Part(batch, rows > 0)]
-    ranges = [part_of(rows, index, count) for index in range(count)]
-    return [_Part(take_rows(batch, r if r.stop > r.start else slice(1)), r.stop > r.start) for r in ranges]
-
-
-def _run_in_turn(
-    model: nn.Module,
-    parts: list[_Part],
-    loss_fn: LossFn | None,
-    peers: _Peers,
-    reduce_once: bool,
-    scaler: torch.amp.GradScaler | None,
-) -> tuple[Tensor, Tensor]:
-    """The global count is known only after the last part. Until then the first part's count a row serves."""
+def _run_in_turn(model: nn.Module, parts: list[Part], weighing: Weighing, reduce_once: bool) -> Outcome:
     trains, is_split = torch.is_grad_enabled(), len(parts) > 1
     device = next((param.device for param in model.parameters()), None)
-    sums: list[Tensor] = []
-    with ExitStack() as stack:
-        params = stack.enter_context(_gradients_apart(model)) if trains and is_split else []
+    with _gradients_apart(model) if trains and is_split else nullcontext([]) as params:
         for part in parts:
             with _deferred(model) if trains and reduce_once and part is not parts[-1] else nullcontext():
                 batch = apply_to_tensors(lambda x: x.to(device, non_blocking=x.is_cpu), part.batch)
-                loss, count = sum_and_count(model, batch, loss_fn, peers.axes, is_real=part.is_real)
-                if not part.is_real:
-                    loss, count = torch.where(count.new_zeros((), dtype=torch.bool), loss, 0), count * 0
-                sums.append(torch.stack([loss.detach().double(), count]))
-                if len(sums) == 1:
-                    rows = [count.new_full((), each) for each in (parts[0].rows, sum(p.rows for p in parts))]
-                    totals = peers.summed(torch.stack([*sums[0], *rows]))
-                    assumed = _or_one(totals[1]) * totals[3] / totals[2]
-                if trains:
-                    weighted = loss * (peers.divisor / assumed).to(loss.dtype)
-                    (weighted if scaler is None else scaler.scale(weighted)).backward()
-        if is_split:
-            for reducer in Reducer.within(model):
-                reducer.flush()
-            totals = peers.summed(torch.stack(sums).sum(0))
-            correction = assumed / _or_one(totals[1])
-            for param in params:
-                if param.grad is not None:
-                    local_tensor(param.grad).mul_(correction)
-    return (totals[0] / totals[1]).to(loss.dtype), totals[1]
+                if (loss := weighing.weighted_loss(part, batch)) is not None:
+                    loss.backward()
+        for reducer in Reducer.within(model) if is_split else ():
+            reducer.flush()
+        return _corrected(params, weighing.result())
 
 
-def _or_one(count: Tensor) -> Tensor:
-    return torch.where(count > 0, count, 1)
+class _StagedWeighing(Weighing):
+    def __call__(self, microbatch: int) -> Tensor | None:
+        part = self._parts[microbatch]
+        with Unchanged(part.batch):
+            return self.weighted_loss(part, own_copy(part.batch))
+
+
+def _run_in_stages(
+    runner: Runner, batch: Any, parts: list[Part], weighing: Callable[[], _StagedWeighing], reduce_once: bool
+) -> Outcome:
+    rows = [count_rows(part.batch) for part in parts]
+    with _gradients_apart(runner.model) if torch.is_grad_enabled() else nullcontext([]) as params:
+        return _corrected(params, runner.run(batch, rows, weighing, reduce_once=reduce_once))
+
+
+def _corrected(params: list[Tensor], outcome: Outcome) -> Outcome:
+    for param in params if outcome.correction is not None else ():
+        if param.grad is not None and (grad := local_tensor(param.grad)).numel():
+            grad.mul_(outcome.correction)
+    return outcome
 
 
 @contextmanager

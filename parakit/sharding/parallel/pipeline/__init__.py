@@ -1,0 +1,1 @@
+"""Pipelines: each stage runs the model's own forward, and replays what the stages before it have done."""

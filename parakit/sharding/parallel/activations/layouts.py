@@ -175,16 +175,11 @@ class Cut:
         unit = int(size) // (int(self.repeats) * self.period)
         return [tuple(count * unit for count in part) for part in self.parts] * int(self.repeats)
 
-    def within(self, size: int, low: int, high: int) -> tuple[Cut, int] | None:
-        """The cut of a slice whose elements stay on their ranks, and where this rank's start in its share.
-
-        None if a rank would be left with nothing.
-        """
+    def within(self, size: int, low: int, high: int) -> tuple[Cut, int]:
+        """The cut of a slice whose elements stay on their ranks, and where this rank's start in its share."""
         parts = self.spelled_out(size)
         runs = [_runs(parts, rank) for rank in range(self.peers.size)]
         kept = [[max(0, min(start + n, high) - max(start, low)) for start, n in theirs] for theirs in runs]
-        if not all(map(any, kept)):
-            return None
         skipped = sum(max(0, min(start + n, low) - start) for start, n in runs[self.peers.index])
         return Cut.of(self.peers, self.dim, list(zip(*kept, strict=True))), skipped
 

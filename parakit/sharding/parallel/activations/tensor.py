@@ -372,7 +372,8 @@ def _whole_for(name: str, x: SplitTensor, *, keep: bool = False) -> Tensor:
         )
     is_a_part = math.prod(share.shape) < math.prod(memory.base.shape)
     is_copy = memory.is_fixed or (is_a_part and not keep)
-    if not isinstance(share.layout, Terms):
+    # A few positions, such as the last, cost nothing to speak of.
+    if isinstance(cut := share.layout, Cut) and not (is_copy and cut.peers.splits_sequence and 0 in cut.held):
         gathers.report(name, share.shape if is_copy else memory.base.shape, share.layout.peers)
     if is_copy:
         return share.layout.join(share.local, share.shape)

@@ -120,11 +120,11 @@ def _slice_backward(call: Call) -> Any:
     cut, size, local_shape = call.cut, shape[call.cut.dim], list(shape)
     if dim % len(shape) == cut.dim:
         low, high = bounds(size, start, end)
-        even = Cut.even(cut.peers, cut.dim, size)
-        found = even.within(size, low, high) if step == 1 and cut.peers.splits_sequence else None
-        if found is not None:
-            grad = grad._replace(local=grad.under(found[0]))
-            cut, start, end = even, found[1], found[1] + grad.local.shape[dim]
+        if step == 1 and cut.peers.splits_sequence:
+            cut = Cut.even(cut.peers, cut.dim, size)
+            sliced, start = cut.within(size, low, high)
+            grad = grad._replace(local=grad.under(sliced))
+            end = start + grad.local.shape[dim]
         elif step == 1 and high - low != size:
             before, after = (_chunked(cut, width) for width in (low, size - high))
             start = sum(part[cut.peers.index] for part in before)

@@ -159,12 +159,10 @@ def _slice(
     return _stretch(x, aten.slice.Tensor(x.local, dim, low, None, step), cut, dim, low, size // step, step)
 
 
-def _positions(x: Share, low: int, high: int) -> Share | None:
-    """Some of a sequence, such as all but its last position. Any uneven cut of that serves."""
+def _positions(x: Share, low: int, high: int) -> Share:
+    """Some of a sequence, such as all but its last position, or a cache's window. Any uneven cut serves."""
     dim = x.layout.dim
-    if (found := x.layout.within(x.shape[dim], low, high)) is None:
-        return None
-    cut, skipped = found
+    cut, skipped = x.layout.within(x.shape[dim], low, high) if high > low else (x.layout, 0)
     local = aten.slice.Tensor(x.local, dim, skipped, skipped + cut.local_size(high - low))
     return _stretch(x, local, cut, dim, low, high - low)
 

@@ -6,8 +6,8 @@ READY := $(VENV)/.ready
 PEERS := $(VENV)/peers
 NBVAL := --nbval --nbval-sanitize-with notebooks/sanitize.cfg --timeout 1200
 TORCH_VERSIONS ?= 2.11.0 2.14.1
-BENCHMARKS ?= planning checkpoint checkpoint_stores many_tensors formats pretrained training embeddings \
-	cluster log explorer
+BENCHMARKS ?= planning checkpoint checkpoint_stores many_tensors formats pretrained training sequences experts \
+	pipelines embeddings published_steps cpu_steps fitting cluster log explorer
 
 # Every new rank imports parakit. Without cached bytecode it would compile it, too.
 unexport PYTHONDONTWRITEBYTECODE

@@ -7,6 +7,7 @@ import os
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from torch.utils.flop_counter import flop_registry
 
 import parakit as pk
 from parakit.sharding.parallel import lockstep
+from parakit.sharding.parallel.pipeline.wire import Wire
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send", "recv")
 aten = torch.ops.aten
@@ -57,7 +59,7 @@ def measure(build, plan, batch, loss_fn=None, optimizer=torch.optim.AdamW, reduc
     gc.collect()
     # A thread of gloo's may let go of a buffer late, which only ever adds to a peak.
     peak = min(most_allocated(step) for _ in range(3)) - before
-    with Tally(plan.mesh) as tally:
+    with Tally(plan.mesh) as tally, tally.without_messages():
         step()
     return Measured(peak, tally.flops, tally.collectives)
 
@@ -96,6 +98,20 @@ class Tally(TorchDispatchMode):
     def __init__(self, mesh):
         super().__init__()
         self.mesh, self.flops, self.collectives = mesh, 0, []
+
+    def without_messages(self):
+        """Leaves out what the hosts of a pipeline tell each other: pickled shapes, and a last report."""
+
+        def unlisted(method):
+            def call(*args):
+                count, result = len(self.collectives), method(*args)
+                del self.collectives[count:]
+                return result
+
+            return call
+
+        names = ("_send_header", "_receive_header", "gather")
+        return patch.multiple(Wire, **{name: unlisted(getattr(Wire, name)) for name in names})
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor for kind in types):

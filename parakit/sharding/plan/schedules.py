@@ -70,6 +70,11 @@ class Schedule:
         """The action of another stage that needs this one's result."""
         return self._neighbour(action, 1)
 
+    def known_to_have_arrived(self, targets: list[Action], source: Action) -> list[Action]:
+        """Those of `targets` that a rank ran no later than `source`, so that they have had their inputs."""
+        there = [each for each in targets if self.positions[each.stage] == self.positions[source.stage]]
+        return [each for each in there if self.turns[each] <= self.turns[source]]
+
     def _neighbour(self, action: Action, way: int) -> Action | None:
         kind, stage, microbatch = action
         stage += way if kind == "forward" else -way

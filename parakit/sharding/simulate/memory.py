@@ -12,6 +12,7 @@ from parakit.geometry.mesh import Ints
 from parakit.sharding.simulate.trace import CATEGORIES, Allocation, Event, RankTrace
 
 _POINTS = 4000  # About the most that a curve has.
+_OUTSIDE = "(the loss and the outermost module)"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -91,7 +92,7 @@ def profile_of(rank: RankTrace) -> MemoryProfile:
         (by_id[id(rank.spans[index].events)][:count], 1),
     ):
         for each in allocations:
-            modules[each.module or "(root)"] += each.bytes * times
+            modules[each.module or _OUTSIDE] += each.bytes * times
     return MemoryProfile(
         rank.ranks,
         curve,

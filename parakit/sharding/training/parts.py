@@ -78,11 +78,8 @@ def peers_of(model: nn.Module) -> Peers:
 
 def parts_of(batch: Any, microbatches: int, peers: Peers) -> list[Part]:
     """The same number on every rank. Many models cannot run on no rows, so an empty part gets a spare one."""
-    rows = most = fewest = count_rows(batch)
-    if peers.group is not None:
-        extremes = np.array([rows, -rows])
-        dist.all_reduce(torch.from_numpy(extremes), dist.ReduceOp.MAX, group=host_group(peers.group))
-        most, fewest = int(extremes[0]), -int(extremes[1])
+    rows = count_rows(batch)
+    most, fewest = most_and_fewest(rows, peers)
     if not most:
         raise ShardingError("The batch has no rows on any rank, so it has no loss.")
     if not fewest:
@@ -96,6 +93,14 @@ def parts_of(batch: Any, microbatches: int, peers: Peers) -> list[Part]:
         return [Part(batch, rows > 0)]
     ranges = [part_of(rows, index, count) for index in range(count)]
     return [Part(take_rows(batch, r if r.stop > r.start else slice(1)), r.stop > r.start) for r in ranges]
+
+
+def most_and_fewest(rows: int, peers: Peers) -> tuple[int, int]:
+    """Of the rows that the ranks have."""
+    extremes = np.array([rows, -rows])
+    if peers.group is not None:
+        dist.all_reduce(torch.from_numpy(extremes), dist.ReduceOp.MAX, group=host_group(peers.group))
+    return int(extremes[0]), -int(extremes[1])
 
 
 class Outcome(NamedTuple):

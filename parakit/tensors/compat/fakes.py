@@ -104,6 +104,17 @@ def running_node_number() -> int | None:
     return -1 if type(node).__name__ == "AccumulateGrad" else node._sequence_nr()
 
 
+def leaf_of_running_node() -> Tensor | None:
+    """The parameter to which the node that the backward pass is at hands its first result, if it is one."""
+    node: Any = torch._C._current_autograd_node()
+    return getattr(node.next_functions[0][0], "variable", None) if node and node.next_functions else None
+
+
+def plainly() -> Any:
+    """A context in which no function mode sees what is asked of a tensor."""
+    return torch._C.DisableTorchFunction()
+
+
 @contextmanager
 def fake_world(rank: int, size: int) -> Iterator[None]:
     """Makes this process one rank of a world that has no other."""

@@ -108,12 +108,9 @@ class Passes:
         self._around.clear()
 
     def _receive(self, source: Action) -> Any:
-        positions, turns = self._schedule.positions, self._schedule.turns
         received = unpack(self._wire.receive(source), self._mesh)
         self.is_broken |= received is None
-        # What that rank needed before it sent this has arrived there.
-        sender = [each for each in self._wire.unsettled() if positions[each.stage] == positions[source.stage]]
-        self._wire.settle([each for each in sender if turns[each] <= turns[source]])
+        self._wire.settle(self._schedule.known_to_have_arrived(self._wire.unsettled(), source))
         return received
 
     def _act(self, action: Action, received: Any, work: Callable[[int], Tensor | None]) -> Any:

@@ -6,7 +6,7 @@ one process, runs a microbatch first, and a rank then gets parcels of the record
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,56 +18,81 @@ from parakit.sharding.parallel.pipeline.absent import Slot
 from parakit.sharding.parallel.pipeline.parcels import Form, Parcel, form_of
 from parakit.sharding.parallel.pipeline.runner import Report, Runner, runner_of
 from parakit.sharding.parallel.pipeline.wire import Header, Transfers, Wire
-from parakit.sharding.plan.resolution import resolve
-from parakit.sharding.plan.schedules import Action
+from parakit.sharding.plan.pipeline import Stage
+from parakit.sharding.plan.schedules import Action, Schedule, schedule_of
 from parakit.sharding.plan.stage_view import Plan, on_position
+
+
+@dataclass
+class Results:
+    """The forms of what the last stage has most lately told the others, which is its loss."""
+
+    latest: tuple[bytes, list[Form]] | None = None
 
 
 @dataclass
 class Recording:
     """`parcels` goes by the kind of action, its stage, and the rows of the microbatch."""
 
+    results: Results
     parcels: dict[tuple[str, int, int], tuple[bytes, list[Form]]] = field(default_factory=dict)
     needs: dict[Slot, int] = field(default_factory=dict)
     report: Report = field(default_factory=Report)
 
+    def forms_around(self, stage: int) -> dict[tuple[str, int, int], list[Form]]:
+        """Of the tensors that a stage receives and sends."""
+        near = {("forward", stage - 1), ("forward", stage), ("backward", stage + 1), ("backward", stage)}
+        return {(k, s - stage, n): forms for (k, s, n), (_, forms) in self.parcels.items() if (k, s) in near}
 
-def on_one_position(model: nn.Module, plan: Plan) -> Plan:
-    """The plan for the twin of a plain model: the same stages, all on the ranks at position 0."""
+
+def on_one_position(plan: Plan, stages: Sequence[Stage]) -> Plan:
+    """The plan for the twin: the same stages, all on the ranks at position 0."""
     assert plan.pipeline is not None
-    stages = resolve(model, plan).rules.stages
-    cuts = [stage.blocks[0] for stage in stages[1:]]
-    pipeline = replace(plan.pipeline, schedule="interleaved", stages_per_rank=len(stages), cuts=cuts)
+    cuts, count = [stage.blocks[0] for stage in stages[1:]], plan.microbatch_count
+    pipeline = replace(
+        plan.pipeline, schedule="interleaved", stages_per_rank=len(stages), cuts=cuts, microbatches=count
+    )
     return replace(on_position(plan, 0), pipeline=pipeline)
 
 
-def record(twin: nn.Module, step: Callable[[], Any], recording: Recording | None = None) -> Recording:
-    """Adds what the twin's stages send each other in `step`, which calls `forward_backward`."""
-    recording = recording or Recording()
-    with _wired(twin, _Recorder, recording) as runner:
-        step()
-    recording.needs.update(runner.needs["loss"])
-    return recording
+def parcels_to(schedule: Schedule, position: int) -> list[Iterator[Action]]:
+    """For each position, the actions whose parcels it sends to this one, in the order in which they come."""
+
+    def is_for_here(action: Action) -> bool:
+        return (target := schedule.target(action)) is not None and schedule.positions[
+            target.stage
+        ] == position
+
+    return [filter(is_for_here, actions) for actions in schedule.actions]
 
 
 @contextmanager
-def played(model: nn.Module, recording: Recording) -> Iterator[None]:
-    """Within it this rank's tensors are still sent and received, but nothing is read of what arrives."""
-    with _wired(model, _Player, recording) as runner:
+def recorded(twin: nn.Module, recording: Recording) -> Iterator[None]:
+    """Within it `forward_backward` adds to the recording what the twin's stages send each other."""
+    with _wired(twin, _Recorder, recording=recording) as runner:
+        recording.needs = runner.needs["loss"]
+        yield
+
+
+@contextmanager
+def played(
+    model: nn.Module, recording: Recording, on_end: Callable[[], None], *, keeps_order: bool
+) -> Iterator[None]:
+    """Within it this rank's tensors are still sent and received, but not the hosts' messages about them.
+
+    `on_end` is called when its stages are done. Unless it `keeps_order`, a parcel comes just when it is due.
+    """
+    with _wired(model, _Player, recording=recording, on_end=on_end, keeps_order=keeps_order) as runner:
         runner.needs["loss"].update(recording.needs)
-        lockstep, runner.lockstep = runner.lockstep, None
-        try:
-            yield
-        finally:
-            runner.lockstep = lockstep
+        yield
 
 
 @contextmanager
-def _wired(model: nn.Module, kind: type[_Tapped], recording: Recording) -> Iterator[Runner]:
+def _wired(model: nn.Module, kind: type[_Tapped], **attributes: Any) -> Iterator[Runner]:
     runner = runner_of(model)
     assert runner is not None
     wire, tapped = runner.wire, object.__new__(kind)
-    vars(tapped).update(vars(wire), recording=recording, runner=runner)
+    vars(tapped).update(vars(wire), runner=runner, **attributes)
     runner.wire = tapped
     try:
         yield runner
@@ -94,12 +119,25 @@ class _Recorder(_Tapped):
 
 
 class _Player(_Tapped):
+    on_end: Callable[[], None]
+    keeps_order: bool
+    _coming: list[Iterator[Action]] | None = None
+
     def _send_header(self, header: Header, peer: int, group: dist.ProcessGroup) -> Transfers:
         return []
 
     def _receive_header(self, awaited: Action, peer: int, group: dist.ProcessGroup) -> Header:
+        if self.keeps_order:
+            schedule = schedule_of(self.runner.plan, len(self.runner.rows))
+            self._coming = self._coming or parcels_to(schedule, self.position)
+            awaited = next(self._coming[schedule.positions[awaited.stage]])
         return awaited, *self.recording.parcels[self.key_of(awaited)]
 
     def gather(self, report: Any) -> list[Any]:
-        count = max(self._positions) + 1
-        return [report if position == self.position else self.recording.report for position in range(count)]
+        self.on_end()
+        self._coming, results = None, self.recording.results
+        results.latest = report.result or results.latest
+        others = self.recording.report._replace(result=results.latest)
+        return [
+            report if position == self.position else others for position in range(max(self._positions) + 1)
+        ]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from parakit.geometry.layout import Layout
 from parakit.planning.dry_run import fold_name
 from parakit.sharding.plan.resolved import Resolved
 from parakit.sharding.simulate.tracing.journal import Owner
@@ -18,7 +19,7 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 class UnfoldableError(Exception):
-    """What was taken for a repeat is none, so the whole step has to run."""
+    """What was taken for a repeat is none, so all blocks have to run."""
 
 
 class Run(NamedTuple):
@@ -72,7 +73,14 @@ def _look(resolved: Resolved, block: str, index: int) -> tuple[list[Any], list[t
         facts.append((name, type(module), replace(rule, name="", tensors=(), feeds=None)))
         for tensor in rule.tensors:
             owners = [(owner.removeprefix(block), attribute) for owner, attribute in tensor.owners]
-            facts.append((owners, tensor.spec, tensor.split))
+            facts.append(
+                (
+                    owners,
+                    tensor.spec.shape,
+                    tensor.spec.dtype,
+                    *map(_shape_of, (tensor.spec.layout, tensor.split)),
+                )
+            )
         facts.append([param.requires_grad for param in module.parameters(recurse=False)])
         for key, value in vars(module).items():
             if type(value) is int:
@@ -82,6 +90,11 @@ def _look(resolved: Resolved, block: str, index: int) -> tuple[list[Any], list[t
     return facts, numbers
 
 
+def _shape_of(layout: Layout) -> tuple[Any, ...]:
+    """A layout without its ranks, which differ from one stage of a pipeline to the next."""
+    return layout.dims, layout.mesh.axis_names, layout.mesh.shape
+
+
 def _are_alike(first: Any, second: Any) -> bool:
     (stage, (facts, numbers)), (other_stage, (other_facts, other_numbers)) = first, second
     if (stage, facts, len(numbers)) != (other_stage, other_facts, len(other_numbers)):
@@ -89,48 +102,50 @@ def _are_alike(first: Any, second: Any) -> bool:
     return all(a[0] == b[0] or a[1] == b[1] for a, b in zip(numbers, other_numbers, strict=True))
 
 
-def skip_blocks(model: nn.Module, runs: list[Run]) -> None:
-    """The blocks keep their places, since a model may look up settings by a block's index."""
-    for run in runs:
-        sample, latest = model.get_submodule(run.samples[1]), _LatestCall()
-        sample.register_forward_hook(latest.note, with_kwargs=True)
-        for name in run.skipped:
-            model.set_submodule(name, SkippedBlock(model.get_submodule(name), latest))
+def are_alike(resolved: Resolved, first: str, second: str, distance: int) -> bool:
+    """Whether two blocks have the same modules, rules and settings, but for their numbers."""
+    return _are_alike((0, _look(resolved, first, 0)), (0, _look(resolved, second, distance)))
 
 
-class _LatestCall:
-    """How a sample was called and what it returned, without the tensors."""
+class Calls(dict[Any, tuple[Any, ...] | None]):
+    """The arguments with which a sample returned a tensor like its input, and what else it returned then.
 
-    arguments: Any = None
-    rest: tuple[Any, ...] | None = None  # What follows the first entry, if it returned a tuple.
-    passes_on = False
+    A pipeline's rank does not run the blocks of the others, so this outlasts one copy of the model.
+    """
 
     def note(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        self.arguments = _outline((*args, *kwargs.values()))
-        first, self.rest = (output[0], output[1:]) if type(output) is tuple else (output, None)
+        first, rest = (output[0], output[1:]) if type(output) is tuple else (output, None)
         given = next(iter(tensors_in((args, kwargs))), None)
-        self.passes_on = isinstance(first, Tensor) and _outline([first]) == _outline([given])
-        if tensors_in(self.rest):
-            self.rest, self.passes_on = None, False
+        if isinstance(first, Tensor) and _outline([first]) == _outline([given]) and not tensors_in(rest):
+            self[_outline((*args, *kwargs.values()))] = rest
+
+
+def skip_blocks(model: nn.Module, runs: Mapping[Run, Calls]) -> None:
+    """The blocks keep their places, since a model may look up settings by a block's index."""
+    for run, calls in runs.items():
+        model.get_submodule(run.samples[1]).register_forward_hook(calls.note, with_kwargs=True)
+        for name in run.skipped:
+            model.set_submodule(name, SkippedBlock(model.get_submodule(name), calls.__getitem__))
 
 
 class SkippedBlock(nn.Module):
     """Passes its input on, if it is called as the sample before it was."""
 
-    def __init__(self, block: nn.Module, latest: _LatestCall) -> None:
+    def __init__(self, block: nn.Module, rest_for: Callable[[Any], tuple[Any, ...] | None]) -> None:
         super().__init__()
         vars(self).update({key: value for key, value in vars(block).items() if isinstance(value, _PLAIN)})
-        self._latest = latest
+        self._rest_for = rest_for
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        latest = self._latest
-        if not latest.passes_on or _outline((*args, *kwargs.values())) != latest.arguments:
-            raise UnfoldableError
+        try:
+            rest = self._rest_for(_outline((*args, *kwargs.values())))
+        except KeyError:
+            raise UnfoldableError from None
         first = tensors_in((args, kwargs))[0]
-        return first if latest.rest is None else (first, *latest.rest)
+        return first if rest is None else (first, *rest)
 
 
-def _outline(values: Any) -> list[Any]:
+def _outline(values: Any) -> tuple[Any, ...]:
     """Leaves out dtypes, which FSDP changes on the way in."""
     outline: list[Any] = []
     for value in values:
@@ -140,4 +155,4 @@ def _outline(values: Any) -> list[Any]:
             outline.append(_outline(value))
         else:
             outline.append(value if isinstance(value, _PLAIN) else type(value))
-    return outline
+    return tuple(outline)

@@ -114,7 +114,8 @@ class Journal:
     def locate(self, operands: Sequence[Buffer]) -> None:
         """Finds the place of the operation that is about to run. What is freed after it shares that place.
 
-        A backward pass is in the module that made its node. An optimizer is in that of its operands.
+        A backward pass is in the module that made its node, and a gradient that was put off in that of its
+        weight. An optimizer is in that of its operands.
         """
         is_backward = in_backward()
         number = fakes.running_node_number() if is_backward else None
@@ -123,7 +124,9 @@ class Journal:
         if not self._is_in_action and is_backward != (self.place.phase == "backward"):
             self.place = self.place._replace(phase="backward" if is_backward else "other", block="")
         if not self._running:
-            if number is not None and number >= 0:
+            if self.place.phase == "weights" and (weight := fakes.leaf_of_running_node()) is not None:
+                self._move_to(buffer.owner if (buffer := self.buffer_of(weight)) else Owner())
+            elif number is not None and number >= 0:
                 self._move_to(self._node_owners[bisect_right(self._node_numbers, number) - 1])
             elif number is None and operands and self.place.phase != "forward":
                 self._move_to(operands[0].owner)
@@ -135,18 +138,9 @@ class Journal:
         if owner.block != self.place.block:
             self.place = self.place._replace(block=owner.block)
 
-    def go_to(self, phase: Phase, microbatch: int | None = None, stage: int | None = None) -> None:
-        self.place, self.module, self.calls = Place(phase, microbatch, stage), "", 0
-
-    @contextmanager
-    def action(self, phase: Phase, microbatch: int | None, stage: int | None) -> Iterator[None]:
-        """One action of a pipeline's schedule."""
-        self.go_to(phase, microbatch, stage)
-        self._is_in_action = True
-        try:
-            yield
-        finally:
-            self._is_in_action = False
+    def go_to(self, place: Place, *, is_action: bool = False) -> None:
+        """The phase of a pipeline's action lasts until the next call. Any other follows autograd."""
+        self.place, self.module, self.calls, self._is_in_action = place, "", 0, is_action
 
     @contextmanager
     def following(self, model: nn.Module, owners: dict[nn.Module, Owner]) -> Iterator[None]:
@@ -158,7 +152,7 @@ class Journal:
                 return call(module, *args, **kwargs)
             if module is model and not (self._is_in_action or self._running or in_backward()):
                 last = self.place.microbatch
-                self.go_to("forward", 0 if last is None else last + 1)
+                self.go_to(Place("forward", 0 if last is None else last + 1))
             self._running.append(owner)
             self._enter(owner)
             try:

@@ -77,8 +77,9 @@ class Kernels:
         read = getattr(Tensor, name)
 
         def checked(tensor: Tensor, **options: Any) -> Any:
-            if not self.are_known([tensor]):
-                raise NeedsValuesError(name)
+            with fakes.plainly():
+                if not self.are_known([tensor]):
+                    raise NeedsValuesError(name)
             return read(tensor, **options)
 
         return checked

@@ -15,14 +15,15 @@ from parakit.geometry.mesh import Ints
 from parakit.geometry.spec import TensorSpec
 from parakit.geometry.text import format_count
 from parakit.sharding.plan.batches import count_rows, part_of
+from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolved import Resolved
 from parakit.tensors.nested import apply_to_tensors, tensors_in
 
-_TOLERANCE = 0.01  # Ranks whose pieces are this close in size are one class.
+Ragged = np.ndarray[Any, np.dtype[np.bool_]]
 
 
 def rank_classes(resolved: Resolved, batch: Any) -> list[list[tuple[int, ...]]]:
-    """For each position of the pipeline, its classes. A class's fullest rank comes first in it."""
+    """For each position of the pipeline, its classes: those with most rows and largest pieces first."""
     plan, mesh = resolved.plan, resolved.plan.mesh
     rows, shares = count_rows(batch), mesh.axis_size(plan.batch_axes)
     if rows < shares:
@@ -33,7 +34,8 @@ def rank_classes(resolved: Resolved, batch: Any) -> list[list[tuple[int, ...]]]:
         )
     ragged = ragged_rows(batch)
     parts = [ragged[part_of(rows, index, shares)] for index in range(shares)]
-    kinds = [(-len(part), not part.any(), not part.all()) for part in parts]
+    count = count_microbatches(plan, batch)
+    kinds = [(-len(part), *(not is_ragged for _, is_ragged in kinds_of(part, count))) for part in parts]
     places = dict(zip(mesh.axis_names, np.indices(mesh.shape).reshape(len(mesh.shape), -1), strict=True))
     share = np.zeros(mesh.size, dtype=np.int64)
     for axis in plan.batch_axes:
@@ -44,15 +46,22 @@ def rank_classes(resolved: Resolved, batch: Any) -> list[list[tuple[int, ...]]]:
     positions = []
     for index in range(position.max() + 1):
         members = np.flatnonzero(position == index)
-        members = members[np.argsort(-held[members], kind="stable")]
-        levels = np.log((held[members[0]] + 1) / (held[members] + 1)) // _TOLERANCE
         classes: dict[Any, list[int]] = {}
-        for rank, part, level in zip(
-            *(x.tolist() for x in (ranks[members], share[members], levels)), strict=True
-        ):
-            classes.setdefault((kinds[part], level), []).append(rank)
+        for rank, part, size in zip(*(x[members].tolist() for x in (ranks, share, held)), strict=True):
+            classes.setdefault((kinds[part], -size), []).append(rank)
         positions.append([tuple(classes[key]) for key in sorted(classes)])
     return positions
+
+
+def count_microbatches(plan: PlanOptions, batch: Any) -> int:
+    """There are no more than the rows of the rank that has most."""
+    return min(plan.microbatch_count, -(-count_rows(batch) // plan.mesh.axis_size(plan.batch_axes)))
+
+
+def kinds_of(ragged: Ragged, count: int) -> list[tuple[int, bool]]:
+    """How many rows each microbatch has, and whether some of them are padded or packed."""
+    parts = (ragged[part_of(len(ragged), index, count)] for index in range(count))
+    return [(len(part), bool(part.any())) for part in parts]
 
 
 def _bytes_in_use(resolved: Resolved) -> Ints:
@@ -64,7 +73,7 @@ def _bytes_in_use(resolved: Resolved) -> Ints:
     return totals
 
 
-def ragged_rows(batch: Any) -> np.ndarray[Any, np.dtype[np.bool_]]:
+def ragged_rows(batch: Any) -> Ragged:
     """Which rows are padded or packed. Attention needs a mask for those, and none for the others."""
     ragged = np.zeros(count_rows(batch), dtype=bool)
     for name, value in batch.items() if isinstance(batch, Mapping) else ():

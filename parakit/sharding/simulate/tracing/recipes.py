@@ -11,7 +11,7 @@ from torch import Tensor
 from parakit.sharding.simulate.trace import Compute
 from parakit.sharding.simulate.tracing.costs import cost_of
 from parakit.tensors.compat import fakes
-from parakit.tensors.compat.subclasses import Operation
+from parakit.tensors.compat.subclasses import Operation, name_of
 
 # The most elements of a result whose values are still worked out: ids and masks, and what follows from them.
 _MOST_INTEGERS, _MOST_FLOATS = 2**23, 2**19
@@ -94,12 +94,20 @@ def _inferred(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Recipe
     with fakes.shape_inference():
         args = _replaced(args, Tensor, fake)
         kwargs = {name: _replaced(value, Tensor, fake) for name, value in kwargs.items()}
-        faked = operation(*args, **kwargs)
+        faked = (_grouped_product if name_of(operation) == "_grouped_mm" else operation)(*args, **kwargs)
         returned = _replaced(faked, Tensor, described)
         is_view = bool(results) and all(r.source is not None and not r.is_source for r in results)
         cost = None if is_view else cost_of(operation, args, kwargs, operands, outputs, faked)
     is_small = all(x.numel() <= (_MOST_FLOATS if x.is_floating_point() else _MOST_INTEGERS) for x in outputs)
     return Recipe(returned, cost, is_small, is_view)
+
+
+def _grouped_product(
+    first: Tensor, second: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """Fake tensors take only bfloat16 for it, where real ones take any dtype."""
+    groups = (len(offs),) if first.ndim == second.ndim == 2 else first.shape[:1] * (first.ndim == second.ndim)
+    return first.new_empty(*groups, first.shape[-2], second.shape[-1], dtype=out_dtype)
 
 
 def _replaced(value: Any, kind: type, change: Any) -> Any:

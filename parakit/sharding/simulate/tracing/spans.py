@@ -1,34 +1,38 @@
-"""Turns a journal into spans, and repeats them for the blocks and microbatches that did not run.
+"""Turns a journal into spans, and repeats them for the blocks that did not run.
 
 Two samples of what is to be repeated have run. They must have done exactly the same, and given back what they
-took. If not, an UnfoldableError has the whole step run.
+took. If not, an UnfoldableError has all blocks run.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
-from parakit.sharding.simulate.trace import Allocation, Event, Span, Wait
+from parakit.sharding.simulate.trace import Allocation, Compute, Event, Span, Wait
 from parakit.sharding.simulate.tracing.blocks import Run, UnfoldableError
-from parakit.sharding.simulate.tracing.journal import Awaited, Buffer, Change, Entry, Issued, Journal
-
-SAMPLED_MICROBATCHES = 4  # The first, two samples and the last.
-_LOSS_BYTES = 64  # Of what a microbatch may leave until the end of the step: its loss and its count.
+from parakit.sharding.simulate.tracing.journal import Awaited, Buffer, Change, Entry, Issued, Journal, Place
 
 
-def spans_of(journal: Journal, runs: Sequence[Run]) -> list[Span]:
+def spans_of(journal: Journal, runs: Sequence[Run], elsewhere: Collection[str] = ()) -> list[Span]:
+    """`elsewhere` are the blocks of a pipeline's other ranks."""
+    require_apart(journal, runs)
+    run_of = {sample: run for run in runs for sample in run.samples}
+    spans = list(_with_skipped_blocks(frozen(_with_frees_by_block(journal.entries, run_of)), run_of))
+    for run in runs:
+        own = [span for span in spans if span.block == run.samples[0]]
+        if left_by(own) or not (own or run.samples[0] in elsewhere):
+            raise UnfoldableError
+    return spans
+
+
+def require_apart(journal: Journal, runs: Sequence[Run]) -> None:
+    """No operation may join tensors of several blocks, as a stack of something from every block does."""
     for place, blocks in journal.joins:
         if any(place not in run.samples and blocks.issuperset(run.samples) for run in runs):
-            raise UnfoldableError  # Such as a stack of something from every block.
-    entries = journal.entries
-    for run in runs:
-        entries = list(_with_frees_by_block(entries, run.samples))
-    spans = list(_frozen(entries))
-    for run in runs:
-        spans = list(_with_skipped_blocks(spans, run))
-    return spans
+            raise UnfoldableError
 
 
 def held_of(sizes: Iterable[tuple[Buffer, int]], runs: Sequence[Run]) -> tuple[Allocation, ...]:
@@ -39,30 +43,30 @@ def held_of(sizes: Iterable[tuple[Buffer, int]], runs: Sequence[Run]) -> tuple[A
     return tuple(Allocation(*key, size) for key, size in sorted(totals.items()) if size)
 
 
-def _with_frees_by_block(entries: list[Entry], samples: tuple[str, str]) -> Iterator[Entry]:
+def _with_frees_by_block(entries: list[Entry], run_of: Mapping[str, Run]) -> Iterator[Entry]:
     """Where the tensors of all blocks go at once, as a cache's do, each block's go in a span of their own."""
-    for is_free, group in itertools.groupby(entries, lambda e: isinstance(e[1], Change) and e[1].bytes < 0):
-        burst = list(group)
-        blocks = (
-            [
-                e.buffer.owner.block if isinstance(e, Change) and at.block not in samples else ""
-                for at, e in burst
-            ]
-            if is_free
-            else []
-        )
-        if not set(blocks).issuperset(samples):
-            yield from burst
+    for is_free, group in itertools.groupby(entries, lambda e: isinstance(e[1], Change) and e[1].bytes <= 0):
+        if not is_free:
+            yield from group
             continue
-        yield from (entry for entry, block in zip(burst, blocks, strict=True) if block not in samples)
-        for sample in samples:
+        burst = [(at, event, _moved_to(at, cast(Change, event), run_of)) for at, event in group]
+        blocks = {block for *_, block in burst if block}
+        moved = [
+            s for run in sorted({run_of[b] for b in blocks}) if blocks >= {*run.samples} for s in run.samples
+        ]
+        yield from ((at, event) for at, event, block in burst if block not in moved)
+        for sample in moved:
             place = burst[-1][0]._replace(block=sample)
-            yield from (
-                (place, event) for (_, event), block in zip(burst, blocks, strict=True) if block == sample
-            )
+            yield from ((place, event) for _, event, block in burst if block == sample)
 
 
-def _frozen(entries: list[Entry]) -> Iterator[Span]:
+def _moved_to(place: Place, change: Change, run_of: Mapping[str, Run]) -> str:
+    """The sample that owns a buffer, if that is freed outside the samples of its run."""
+    block = change.buffer.owner.block
+    return block if block in run_of and place.block not in run_of[block].samples else ""
+
+
+def frozen(entries: Iterable[Entry]) -> Iterator[Span]:
     numbers: dict[Issued, int] = {}
     for place, group in itertools.groupby(entries, lambda entry: entry[0]):
         events: list[Event] = []
@@ -85,51 +89,28 @@ def _frozen(entries: list[Entry]) -> Iterator[Span]:
             yield Span(*place, tuple(events))
 
 
-def _with_skipped_blocks(spans: list[Span], run: Run) -> Iterator[Span]:
-    remaining, repeated = iter(spans), []
-    for span in remaining:
-        if span.block not in run.samples:
+def _with_skipped_blocks(spans: Iterator[Span], run_of: Mapping[str, Run]) -> Iterator[Span]:
+    for span in spans:
+        if (run := run_of.get(span.block)) is None:
             yield span
             continue
-        twin = next(remaining, span)
-        if {span.block, twin.block} != set(run.samples) or twin._replace(block=span.block) != span:
+        twin = next(spans, span)
+        if {span.block, twin.block} != set(run.samples) or outline_of(
+            twin._replace(block=span.block)
+        ) != outline_of(span):
             raise UnfoldableError
         blocks = [*run.samples, *run.skipped]
         yield from (
             span._replace(block=block) for block in (blocks if span.block == blocks[0] else blocks[::-1])
         )
-        repeated.append(span)
-    if not repeated or _left_by(repeated):
-        raise UnfoldableError
 
 
-def with_microbatches(spans: list[Span], count: int) -> list[Span]:
-    """The step of a plan without a pipeline, from one with SAMPLED_MICROBATCHES."""
-    groups = [(index, list(group)) for index, group in itertools.groupby(spans, lambda span: span.microbatch)]
-    parts = {index: group for index, group in groups if index is not None}
-    if [index for index, _ in groups if index is not None] != list(range(SAMPLED_MICROBATCHES)):
-        raise UnfoldableError
-    if [span._replace(microbatch=1) for span in parts[2]] != parts[1]:
-        raise UnfoldableError
-    repeated: list[Span] = []
-    for index, group in groups:
-        numbers = {None: [None], 0: [0], 1: range(1, count - 1), 2: [], 3: [count - 1]}[index]
-        repeated += [span._replace(microbatch=number) for number in numbers for span in group]
-    return balanced(repeated, spans, count)
+def outline_of(span: Span) -> tuple[Any, ...]:
+    """What a repeat must have in common with it. The host's dispatches may differ by a few views."""
+    return *span[:-1], [event[:-2] if type(event) is Compute else event for event in span.events]
 
 
-def balanced(repeated: list[Span], sampled: list[Span], count: int) -> list[Span]:
-    """Gives back the losses of the repeats before the optimizer's step, if that is all that they left."""
-    left = Counter(_left_by(repeated))
-    left.subtract(_left_by(sampled))
-    if any(abs(size) > _LOSS_BYTES * count for size in left.values()):
-        raise UnfoldableError
-    frees = tuple(Allocation(*key, -size) for key, size in left.items() if size)
-    at = next((index for index, span in enumerate(repeated) if span.phase == "optimizer"), len(repeated))
-    return [*repeated[:at], Span("other", None, None, "", frees), *repeated[at:]] if frees else repeated
-
-
-def _left_by(spans: list[Span]) -> dict[tuple[str, str], int]:
+def left_by(spans: list[Span]) -> dict[tuple[str, str], int]:
     left: Counter[tuple[str, str]] = Counter()
     times = Counter(id(span.events) for span in spans)
     for key, events in {id(span.events): span.events for span in spans}.items():

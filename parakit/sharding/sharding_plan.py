@@ -50,6 +50,7 @@ class ShardingPlan(PlanOptions):
         context: An axis along which activations, attention and the loss are split along the sequence.
         pipeline: A Pipeline, which gives each rank along its axis some of the model's blocks.
         microbatches: The parts in which `forward_backward` runs a rank's rows.
+        reduce_once: False has `forward_backward` reduce gradients after each part, which saves FSDP memory.
         notes: What `auto_plan` left whole, and why. They change nothing.
 
     >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))

@@ -135,7 +135,7 @@ def _resolve_together(model: nn.Module, plan: PlanOptions, init: Init) -> Resolv
 def _facts(resolved: Resolved, init: Init) -> list[str]:
     plan, layers = resolved.plan, resolved.rules.layers
     options = ("mesh", "fully_shard", "replicate", "batch_axes", "grad_reduce", "param_dtype", "reduce_dtype")
-    splits = ("sequence", "context", "pipeline", "microbatches")
+    splits = ("sequence", "context", "pipeline", "microbatches", "reduce_once")
     return [
         *(f"{option}={getattr(plan, option)!r}" for option in (*options, *splits)),
         f"init={bool(init)}",

@@ -38,6 +38,7 @@ class PlanOptions:
     context: str | None = None
     pipeline: Pipeline | None = None
     microbatches: int = 1
+    reduce_once: bool = True
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
@@ -162,6 +163,8 @@ class PlanOptions:
     def _check_pipeline(self) -> None:
         if type(self.microbatches) is not int or self.microbatches < 1:
             raise ShardingError(f"`microbatches` is a number of parts, such as 4, not {self.microbatches!r}.")
+        if not isinstance(self.reduce_once, bool):
+            raise ShardingError(f"`reduce_once` is True or False, not {self.reduce_once!r}.")
         if (pipeline := self.pipeline) is None:
             return
         if not isinstance(pipeline, Pipeline):

@@ -46,7 +46,7 @@ def forward_backward(
         microbatches: Runs the rows in this many parts, one after another or through a pipeline. By default,
             in as many as the plan says.
         reduce_once: Whether gradients are reduced only after the last part. Until then FSDP holds them whole,
-            and under a pipeline the stage's parameters too.
+            and under a pipeline the stage's parameters too. The plan can turn it off as well.
         grad_scaler: Scales the gradients, and not the loss that is returned.
         return_count: Also returns the global count of rows or labels, by which to weigh several losses.
 
@@ -59,7 +59,8 @@ def forward_backward(
         raise ShardingError(f"forward_backward takes a model and then a batch, not a {type(model).__name__}.")
     if microbatches is not None and (not isinstance(microbatches, int) or microbatches < 1):
         raise ShardingError(f"`microbatches` is a number of parts, such as 4, not {microbatches!r}.")
-    plans = (plan for module in model.modules() if (plan := plan_of(module)) is not None)
+    plans = [plan for module in model.modules() if (plan := plan_of(module)) is not None]
+    reduce_once = reduce_once and all(plan.reduce_once for plan in plans)
     count = microbatches or max((plan.microbatch_count for plan in plans), default=1)
     peers, runner = peers_of(model), _pipeline_of(model)
     parts = parts_of(batch, count, peers)

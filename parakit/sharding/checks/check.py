@@ -24,10 +24,19 @@ from parakit.sharding.checks.judging import Judge
 from parakit.sharding.checks.reference import Reference
 from parakit.sharding.checks.report import CheckReport, Comparison
 from parakit.sharding.checks.tolerances import epsilon, is_coarse, precision_of
-from parakit.sharding.checks.tracing import LOSS, Key, LossFunction, Trace, parameter_values, trace_step
+from parakit.sharding.checks.tracing import (
+    LOSS,
+    Key,
+    LossFunction,
+    Trace,
+    parameter_values,
+    step_results,
+    trace_step,
+)
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.batches import count_rows
 from parakit.sharding.sharding_plan import ShardingPlan
+from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import check_fits, default_device, gather_values, group_of
 from parakit.tensors.nested import apply_to_tensors, tensors_in
@@ -190,7 +199,7 @@ def _check_once(
         whole = reference.settle(batch)
     drawing = whole.drawing
     sharded, rows, applied = _sharded_step(
-        reference.silence(copy.deepcopy(model)), plan, batch, loss_fn, share, ranks
+        reference.silence(copy.deepcopy(model)), plan, batch, loss_fn, share, ranks, whole
     )
     is_split = count_rows(rows) != count_rows(batch)
     dtype = max(ranks.gather(sharded.coarsest_dtype()).values(), key=lambda dtype: torch.finfo(dtype).eps)
@@ -214,7 +223,7 @@ def _check_once(
                 break
         else:
             _refuse_randomness(reference, batch, whole, drawing)
-    comparisons = _merged(ranks.gather(found))
+    comparisons = _merged(ranks.gather(dict.fromkeys(judge.order) | found))
     notes = _notes(comparisons, reference, whole)
     if applied is None and share is None and len(ranks.numbers) > 1:
         notes.append("Every rank got all rows. To check data parallelism too, pass `share`.")
@@ -238,7 +247,13 @@ def _lowest_ranks_copy(model: nn.Module, ranks: _Ranks) -> nn.Module:
 
 
 def _sharded_step(
-    model: nn.Module, plan: Sharding, batch: Any, loss_fn: LossFunction, share: Share, ranks: _Ranks
+    model: nn.Module,
+    plan: Sharding,
+    batch: Any,
+    loss_fn: LossFunction,
+    share: Share,
+    ranks: _Ranks,
+    plain: Trace,
 ) -> tuple[Trace, Any, ShardingPlan | None]:
     """The step, this rank's rows, and the plan if there is one."""
     model.to(default_device())
@@ -252,11 +267,26 @@ def _sharded_step(
         if not count_rows(rows):
             raise ShardingError("The batch has too few rows: check needs at least one for every rank.")
     start = parameter_values(named, "parameter")
-    trace = trace_step(called, rows, loss_fn, named=named)
-    trace.values.update(start)
+    in_parts = {}
+    if applied and applied.microbatch_count > 1:
+        # Outputs can be compared only for all rows at once, so the plan's own step is a second one.
+        with _left_as_it_was(called):
+            in_parts = step_results(called, rows, loss_fn, named)
+    trace = trace_step(called, rows, loss_fn, named=named, plain=plain)
+    trace.values.update(start | in_parts)
     if share and not applied:
         trace.values[LOSS] = torch.stack(list(ranks.gather(trace.values[LOSS]).values())).mean()
     return trace, rows, applied
+
+
+@contextmanager
+def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+    buffers = {name: local_tensor(buffer).detach().clone() for name, buffer in model.named_buffers()}
+    yield
+    model.zero_grad()
+    for name, buffer in model.named_buffers():
+        if name in buffers and (local := local_tensor(buffer)).shape == buffers[name].shape:
+            local.detach().copy_(buffers[name])
 
 
 def _refuse_randomness(reference: Reference, batch: Any, whole: Trace, drawing: list[str]) -> None:
@@ -268,7 +298,7 @@ def _refuse_randomness(reference: Reference, batch: Any, whole: Trace, drawing: 
         )
 
 
-def _merged(by_rank: dict[int, dict[Key, Comparison]]) -> tuple[Comparison, ...]:
+def _merged(by_rank: dict[int, dict[Key, Comparison | None]]) -> tuple[Comparison, ...]:
     """Each tensor on its worst rank. One that only some ranks have keeps its place in their order."""
     order: list[Key] = []
     seen: dict[Key, dict[int, Comparison]] = {}
@@ -278,10 +308,11 @@ def _merged(by_rank: dict[int, dict[Key, Comparison]]) -> tuple[Comparison, ...]
             if key not in seen:
                 is_next = not order or order[-1] == previous
                 order.insert(len(order) if is_next else order.index(previous) + 1 if previous else 0, key)
-            seen.setdefault(key, {})[rank], previous = row, key
+            seen.setdefault(key, {}).update({} if row is None else {rank: row})
+            previous = key
     severity = {"not compared": 0, "same": 1, "differs": 2}
     merged = []
-    for key in order:
+    for key in filter(seen.get, order):
         worst = max(seen[key].values(), key=lambda row: (severity[row.verdict], row.excess))
         merged.append(
             worst._replace(ranks=tuple(r for r, row in seen[key].items() if row.verdict == "differs"))

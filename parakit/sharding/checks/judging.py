@@ -19,8 +19,9 @@ _CAUSES = {
     "parameter": "Its values changed in sharding: the pieces are out of order, or the ranks started from "
     "different ones.",
     "output": "All that ran before it agrees, so the fault is in it or in the code that makes its input.",
-    "loss": "Every output agrees, so the ranks' losses do not add up to the global batch's. Is it a mean "
-    "over unequal counts, or does it compare rows with each other, as an auxiliary or contrastive loss does?",
+    "loss": "Every output agrees, so the losses of the ranks or microbatches do not add up to the global "
+    "batch's. Is it a mean over unequal counts, or does it compare rows with each other, as batch "
+    "normalisation or an auxiliary or contrastive loss does?",
     "input gradient": "The forward pass is right, and the backward pass goes wrong here. Is a sum over the "
     "ranks missing, or done twice?",
     "gradient": "The forward pass is right, so the fault is in how this gradient is reduced, or in the "
@@ -79,10 +80,26 @@ class Judge:
         cause = cause or ("tie" if key.kind == "gradient" and key.name in self._untied else key.kind)
         return Comparison(module, key.kind, tensor, error, tolerance, verdict, cause=_CAUSES[cause])
 
+    @property
+    def order(self) -> list[Key]:
+        """The keys of a whole step, of which a pipeline's rank has only some."""
+        outputs = [key for key in self.own.values if key.kind == "output"]
+        return [
+            *(Key("parameter", name) for name in self._names),
+            *outputs,
+            LOSS,
+            *self._backward_order(self._names),
+        ]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        firsts = [names[0] for names in self._ties]
+        return firsts + sorted(self._untied - set(firsts))
+
     @cached_property
     def _errors(self) -> dict[Key, float]:
         """NaN stands for a tensor that has no counterpart."""
-        names = [names[0] for names in self._ties] + sorted(self._untied - {n[0] for n in self._ties})
+        names = self._names
         errors = {Key("parameter", name): self._parameter_error("parameter", name) for name in names}
         for key, value in self.own.values.items():
             # A module's scalar is its loss over this rank's rows, whose scale is the step's business.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,8 +16,10 @@ from parakit.sharding.checks import randomness
 from parakit.sharding.checks.report import Kind
 from parakit.sharding.parallel.activations.edges import whole
 from parakit.sharding.parallel.expert.load import is_remote
+from parakit.sharding.parallel.pipeline.runner import Runner, runner_of
 from parakit.sharding.plan.patterns import parameters_by_name, plain_name
 from parakit.sharding.training.step import forward_backward
+from parakit.tensors.compat.pipelines import suspended
 from parakit.tensors.describe import is_distributed, layout_of
 from parakit.tensors.dtensor import full_tensor
 from parakit.tensors.groups import current_rank, default_device
@@ -72,23 +74,42 @@ def trace_step(
     named: nn.Module | None = None,
     seed: int = 0,
     watch: bool = False,
+    plain: Trace | None = None,
 ) -> Trace:
-    """Names are those within `named`, if the model is a wrapper around that. `watch` fills `drawing`."""
+    """A step on all rows at once. Names are those within `named`, if the model is a wrapper around that.
+
+    `watch` fills `drawing`. A pipeline numbers its calls after those of the `plain` model.
+    """
     named = model if named is None else named
-    recorder, device = _Recorder(watch), default_device()
-    batch = apply_to_tensors(lambda tensor: tensor.detach().to(device, copy=True), batch)
+    modules = {plain_name(name): module for name, module in named.named_modules()}
+    runner = runner_of(named)
+    recorder = _StageRecorder(runner, modules, plain) if runner and plain else _Recorder(watch)
     with ExitStack() as stack:
-        for name, module in {plain_name(name): module for name, module in named.named_modules()}.items():
+        for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule) and not is_remote(module):
                 start = partial(recorder.start, name)
                 stack.enter_context(module.register_forward_pre_hook(start, prepend=True, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(recorder.finish))
-        # A compiled graph has no place for the hooks.
-        with randomness.seeded(seed), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
-            loss = forward_backward(model, batch, loss_fn)
-    recorder.trace.values[LOSS] = whole_value(loss)
-    recorder.trace.values.update(parameter_values(named, "gradient"))
+        results = step_results(model, batch, loss_fn, named, seed=seed, microbatches=1)
+    recorder.trace.values.update(results)
     return recorder.trace
+
+
+def step_results(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFunction,
+    named: nn.Module,
+    *,
+    seed: int = 0,
+    microbatches: int | None = None,
+) -> dict[Key, Tensor]:
+    """The loss and the gradients of a step."""
+    batch = apply_to_tensors(lambda tensor: tensor.detach().to(default_device(), copy=True), batch)
+    # A compiled graph has no place for hooks.
+    with randomness.seeded(seed), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        loss = forward_backward(model, batch, loss_fn, microbatches=microbatches)
+    return {LOSS: whole_value(loss), **parameter_values(named, "gradient")}
 
 
 def parameter_values(model: nn.Module, kind: Kind) -> dict[Key, Tensor]:
@@ -146,10 +167,13 @@ class _Recorder:
         self._note_draws()
         call = self._running.pop()
         for place, tensor in enumerate(tensors_in(output)):
-            if not tensor.is_nested:
+            if self._is_own(tensor):
                 self.trace.values[Key("output", *call, place)] = whole_value(tensor)
         if not self._running:
             self._inputs.clear()
+
+    def _is_own(self, output: Tensor) -> bool:
+        return not output.is_nested
 
     def _is_recomputing(self) -> bool:
         return bool(self._counts) and not self._running
@@ -164,3 +188,36 @@ class _Recorder:
     def _keep_gradient(self, keys: list[Key], gradient: Tensor | None) -> None:
         if gradient is not None:
             self.trace.values.update(dict.fromkeys(keys, whole_value(gradient)))
+
+
+class _StageRecorder(_Recorder):
+    """Every stage starts the model's forward anew, skips the calls of earlier stages, and leaves halfway."""
+
+    def __init__(self, runner: Runner, modules: dict[str, nn.Module], plain: Trace) -> None:
+        super().__init__(watch=False)
+        self._runner, self._names = runner, {module: name for name, module in modules.items()}
+        self._skipped = 0
+        self._within: dict[Call, list[str]] = defaultdict(list)  # The modules that a plain call runs.
+        for call in plain.callers:
+            for outer in (call, *plain.outer_calls(call)):
+                self._within[outer].append(call.module)
+
+    def start(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if (tape := self._runner.tape) is None:
+            return
+        if module is self._runner.model:
+            self._running, self._counts, self._inputs, self._skipped = [], Counter(), {}, 0
+        for skipped in (self._names[each] for each in tape.replayed_modules[self._skipped :]):
+            self._counts.update(self._within[Call(skipped, self._counts[skipped])])
+        self._skipped = len(tape.replayed_modules)
+        with suspended(tape):
+            super().start(name, module, args, kwargs)
+
+    def finish(self, module: nn.Module, args: Any, output: Any) -> None:
+        if (tape := self._runner.tape) is not None:
+            with suspended(tape):
+                super().finish(module, args, output)
+
+    def _is_own(self, output: Tensor) -> bool:
+        assert self._runner.tape is not None
+        return super()._is_own(output) and not self._runner.tape.is_replayed(output)

@@ -110,6 +110,11 @@ class Runner:
         wrap_forward(self.model, self._forward)
         vars(self.model)[_ATTRIBUTE] = self
 
+    @property
+    def tape(self) -> Tape | None:
+        """That of the forward pass which is running, if one is."""
+        return self._passes and self._passes.tape
+
     def run(
         self,
         batch: Any,
@@ -159,9 +164,8 @@ class Runner:
         """For a loss function: it cannot use the tensors of other stages unnoticed."""
 
         def call(*args: Any) -> Any:
-            tape = self._passes and self._passes.tape
-            assert tape is not None
-            with tape.watching():
+            assert self.tape is not None
+            with self.tape.watching():
                 return function(*args)
 
         return call
@@ -245,8 +249,7 @@ class Runner:
             ) from None
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        tape = self._passes and self._passes.tape
-        if tape is None:
+        if (tape := self.tape) is None:
             raise ShardingError(
                 "A pipeline's forward cannot be called by itself. Call the model, as model(x)."
             )
@@ -256,8 +259,7 @@ class Runner:
         return output
 
     def _on_call(self, segment: Segment, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tape = self._passes and self._passes.tape
-        if tape is not None and tape.is_watching:
+        if (tape := self.tape) is not None and tape.is_watching:
             return tape.call_block(segment, call, args, kwargs)
         if tape is None and not (self._passes and segment.is_held and in_backward()):
             raise ShardingError(
@@ -268,7 +270,7 @@ class Runner:
 
     def _on_model_call(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._passes is not None:
-            if self._passes.tape is None or self._passes.tape.is_watching:
+            if self.tape is None or self.tape.is_watching:
                 raise ShardingError(
                     "A pipeline runs its model once for a microbatch. Do not call it in loss_fn."
                 )

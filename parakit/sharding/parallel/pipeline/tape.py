@@ -83,6 +83,7 @@ class Tape(TorchFunctionMode):
         self._pending = deque(received.entries)
         self.handover = Handover(list(received.entries))
         self.is_watching = False
+        self.replayed_modules: list[nn.Module] = []  # One for each call that an earlier stage has made.
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
         self._replayed: dict[Slot, Tensor] = {}
         self._written: list[weakref.ref[Tensor]] = []
@@ -121,11 +122,17 @@ class Tape(TorchFunctionMode):
         self.is_watching = False
         try:
             with suspended(self):
-                if not self._pending and not segment.runs_on(self._around.stage):
+                if self._pending:
+                    self.replayed_modules.append(segment.module)
+                elif not segment.runs_on(self._around.stage):
                     self._hand_on(segment.name, max(segment.stages), tensors_among(args, kwargs))
                 return self._run(BlockCall(segment, args, kwargs), forward, args, kwargs)
         finally:
             self.is_watching = True
+
+    def is_replayed(self, tensor: Tensor) -> bool:
+        """Whether an earlier stage has made it."""
+        return isinstance(tensor, Absent) or self._slot_of(tensor) in self._replayed
 
     def end(self, output: Any) -> None:
         """To be called when the model's forward has returned. Only the last stage goes on to the loss."""

@@ -41,9 +41,9 @@ from .sharding.checks.check import check as check
 from .sharding.parallel.data.replication import replicate as replicate
 from .sharding.parallel.embeddings.lookup import look_up as look_up
 from .sharding.parallel.embeddings.planner import plan_tables as plan_tables
-from .sharding.parallel.expert.balancing import batch_mean as batch_mean
 from .sharding.parallel.expert.load import ExpertLoad as ExpertLoad
 from .sharding.parallel.expert.load import expert_load as expert_load
+from .sharding.parallel.expert.means import batch_mean as batch_mean
 from .sharding.plan.pipeline import Pipeline as Pipeline
 from .sharding.plan.styles import Colwise as Colwise
 from .sharding.plan.styles import Expertwise as Expertwise

@@ -1,4 +1,4 @@
-"""Every pair of kinds of parallelism on 4 ranks, and triples on 8. `make test-sweeps` runs all cases on all."""
+"""Every pair of kinds of parallelism on 4 ranks, and triples on 8. `make test-sweeps` runs all cases."""
 
 import pytest
 import torch

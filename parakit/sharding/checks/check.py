@@ -33,10 +33,10 @@ from parakit.sharding.checks.tracing import (
     step_results,
     trace_step,
 )
+from parakit.sharding.parallel.buffers import keeping_buffers
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.batches import count_rows
 from parakit.sharding.sharding_plan import ShardingPlan
-from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.describe import is_distributed
 from parakit.tensors.groups import check_fits, default_device, gather_values, group_of
 from parakit.tensors.nested import apply_to_tensors, tensors_in
@@ -270,23 +270,14 @@ def _sharded_step(
     in_parts = {}
     if applied and applied.microbatch_count > 1:
         # Outputs can be compared only for all rows at once, so the plan's own step is a second one.
-        with _left_as_it_was(called):
+        with keeping_buffers(called):
             in_parts = step_results(called, rows, loss_fn, named)
+        called.zero_grad()
     trace = trace_step(called, rows, loss_fn, named=named, plain=plain)
     trace.values.update(start | in_parts)
     if share and not applied:
         trace.values[LOSS] = torch.stack(list(ranks.gather(trace.values[LOSS]).values())).mean()
     return trace, rows, applied
-
-
-@contextmanager
-def _left_as_it_was(model: nn.Module) -> Iterator[None]:
-    buffers = {name: local_tensor(buffer).detach().clone() for name, buffer in model.named_buffers()}
-    yield
-    model.zero_grad()
-    for name, buffer in model.named_buffers():
-        if name in buffers and (local := local_tensor(buffer)).shape == buffers[name].shape:
-            local.detach().copy_(buffers[name])
 
 
 def _refuse_randomness(reference: Reference, batch: Any, whole: Trace, drawing: list[str]) -> None:

@@ -15,6 +15,8 @@ def laid_out_like(model: Tensor, local: Tensor) -> Tensor:
     """This rank's piece as a DTensor with the layout of `model`; as it is, if that is a plain tensor."""
     if not isinstance(model, DTensor):
         return local
+    if model.device_mesh.get_coordinate() is None:  # There torch would give a 0-d tensor the shape (0,).
+        return with_piece(model, local)
     return DTensor.from_local(
         local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
     )

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from parakit.errors import ShardingError
-from parakit.sharding.parallel.expert.balancing import in_step
 from parakit.sharding.plan.batches import count_rows
 from parakit.tensors.compat.fsdp import WRAPPER_NAMES
 from parakit.tensors.nested import apply_to_tensors
@@ -23,25 +22,16 @@ _IGNORED = -100
 
 
 def sum_and_count(
-    model: nn.Module,
-    batch: Any,
-    loss_fn: LossFn | None,
-    batch_axes: tuple[str, ...] = (),
-    *,
-    is_real: bool = True,
+    model: nn.Module, batch: Any, loss_fn: LossFn | None, batch_axes: tuple[str, ...] = ()
 ) -> tuple[Tensor, Tensor]:
-    """Two 0-d tensors on the loss's device. The count is a float64.
-
-    Rows that are not real stay out of what the ranks compute together, such as an auxiliary loss.
-    """
+    """Two 0-d tensors on the loss's device. The count is a float64."""
     is_mean = True
-    with in_step(is_real):
-        if loss_fn is None:
-            loss, count = _own_loss(model, batch)
-        else:
-            result = loss_fn(call_model(model, batch, drop_extras=True), batch)
-            is_mean = not (isinstance(result, tuple | list) and len(result) == 2)
-            loss, count = (result, count_rows(batch)) if is_mean else result
+    if loss_fn is None:
+        loss, count = _own_loss(model, batch)
+    else:
+        result = loss_fn(call_model(model, batch, drop_extras=True), batch)
+        is_mean = not (isinstance(result, tuple | list) and len(result) == 2)
+        loss, count = (result, count_rows(batch)) if is_mean else result
     loss = _scalar(loss, "loss", batch_axes)
     loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
     if isinstance(count, int | float):

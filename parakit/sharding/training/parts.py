@@ -14,10 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from parakit.errors import ShardingError
 from parakit.sharding.parallel.data.replica import replica_of
+from parakit.sharding.parallel.expert.means import StepMeans
 from parakit.sharding.parallel.marks import plan_of
 from parakit.sharding.plan.batches import count_rows, part_of, take_rows
 from parakit.sharding.training.losses import LossFn, sum_and_count
 from parakit.tensors.compat import fsdp
+from parakit.tensors.compat.modules import is_fake
 from parakit.tensors.groups import gather_values, host_group, process_group
 from parakit.tensors.nested import apply_to_tensors
 
@@ -121,15 +123,17 @@ class Weighing:
         loss_fn: LossFn | None,
         peers: Peers,
         scaler: torch.amp.GradScaler | None,
+        means: StepMeans,
     ) -> None:
-        self._model, self._parts, self._loss_fn = model, parts, loss_fn
-        self._peers, self._scaler = peers, scaler
+        self._model, self.parts, self._loss_fn = model, parts, loss_fn
+        self._peers, self._scaler, self._means = peers, scaler, means
         self._sums: list[Tensor] = []
 
-    def weighted_loss(self, part: Part, batch: Any) -> Tensor | None:
+    def weighted_loss(self, index: int, batch: Any) -> Tensor | None:
         """Calls the model on a part, whose rows are in `batch`. In training, returns what to run backward."""
-        parts, peers, sums = self._parts, self._peers, self._sums
-        loss, count = sum_and_count(self._model, batch, self._loss_fn, peers.axes, is_real=part.is_real)
+        part, parts, peers, sums = self.parts[index], self.parts, self._peers, self._sums
+        self._means.enter(index, is_real=part.is_real)
+        loss, count = sum_and_count(self._model, batch, self._loss_fn, peers.axes)
         if not part.is_real:
             loss, count = torch.where(count.new_zeros((), dtype=torch.bool), loss, 0), count * 0
         sums.append(torch.stack([loss.detach().double(), count]))
@@ -148,6 +152,13 @@ class Weighing:
         totals = self._peers.summed(torch.stack(self._sums).sum(0)) if is_split else self._first
         correction = self._assumed / _or_one(totals[1]) if is_split else None
         return Outcome((totals[0] / totals[1]).to(self._dtype), totals[1], correction)
+
+    def counts(self) -> list[float]:
+        """Each part's rows or labels, over all ranks. Of a pipeline only the last stage has any."""
+        if not self._sums:
+            return []
+        counts = self._peers.summed(torch.stack(self._sums)[:, 1])
+        return [1.0] * len(counts) if is_fake(counts) else counts.tolist()
 
 
 def _or_one(count: Tensor) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from parakit.errors import ShardingError
 from parakit.sharding.parallel.data.reducer import Reducer
+from parakit.sharding.parallel.expert.load import note_counts
+from parakit.sharding.parallel.expert.means import StepMeans
+from parakit.sharding.parallel.expert.surveys import with_global_means
 from parakit.sharding.parallel.marks import plan_of
 from parakit.sharding.parallel.pipeline.runner import Runner, Unchanged, own_copy, runner_of
 from parakit.sharding.plan.batches import count_rows
 from parakit.sharding.stale import trained_parameter
 from parakit.sharding.training.losses import LossFn
-from parakit.sharding.training.parts import Outcome, Part, Weighing, parts_of, peers_of
+from parakit.sharding.training.parts import Outcome, Part, Peers, Weighing, parts_of, peers_of
 from parakit.tensors.compat import fsdp
 from parakit.tensors.compat.dtensor import local_tensor
 from parakit.tensors.nested import apply_to_tensors
@@ -64,12 +68,14 @@ def forward_backward(
     count = microbatches or max((plan.microbatch_count for plan in plans), default=1)
     peers, runner = peers_of(model), _pipeline_of(model)
     parts = parts_of(batch, count, peers)
-    if runner is None:
-        outcome = _run_in_turn(model, parts, Weighing(model, parts, loss_fn, peers, grad_scaler), reduce_once)
-    else:
-        watched = loss_fn and runner.watched(loss_fn)
-        weighing = partial(_StagedWeighing, runner.model, parts, watched, peers, grad_scaler)
-        outcome = _run_in_stages(runner, batch, parts, weighing, reduce_once)
+    passes = _Passes(model, batch, loss_fn, peers, StepMeans(peers.group, len(parts)), grad_scaler, runner)
+    is_apart = torch.is_grad_enabled() and (len(parts) > 1 or runner is not None)
+    with _gradients_apart(model) if is_apart else nullcontext([]) as params:
+        run = partial(passes.in_turn if runner is None else passes.in_stages, reduce_once=reduce_once)
+        outcome = with_global_means(model, parts, passes.means, params, run, passes.counts)
+        for param in params if outcome.correction is not None else ():
+            if param.grad is not None and (grad := local_tensor(param.grad)).numel():
+                grad.mul_(outcome.correction)
     return (outcome.loss, outcome.total) if return_count else outcome.loss
 
 
@@ -84,40 +90,63 @@ def _pipeline_of(model: nn.Module) -> Runner | None:
     return next(iter(runners), None)
 
 
-def _run_in_turn(model: nn.Module, parts: list[Part], weighing: Weighing, reduce_once: bool) -> Outcome:
-    trains, is_split = torch.is_grad_enabled(), len(parts) > 1
-    device = next((param.device for param in model.parameters()), None)
-    with _gradients_apart(model) if trains and is_split else nullcontext([]) as params:
-        for part in parts:
-            with _deferred(model) if trains and reduce_once and part is not parts[-1] else nullcontext():
-                batch = apply_to_tensors(lambda x: x.to(device, non_blocking=x.is_cpu), part.batch)
-                if (loss := weighing.weighted_loss(part, batch)) is not None:
-                    loss.backward()
-        for reducer in Reducer.within(model) if is_split else ():
-            reducer.flush()
-        return _corrected(params, weighing.result())
+class _Weighing(Weighing):
+    """A pipeline calls it for each microbatch."""
 
-
-class _StagedWeighing(Weighing):
     def __call__(self, microbatch: int) -> Tensor | None:
-        part = self._parts[microbatch]
-        with Unchanged(part.batch):
-            return self.weighted_loss(part, own_copy(part.batch))
+        batch = self.parts[microbatch].batch
+        with Unchanged(batch):
+            return self.weighted_loss(microbatch, own_copy(batch))
 
 
-def _run_in_stages(
-    runner: Runner, batch: Any, parts: list[Part], weighing: Callable[[], _StagedWeighing], reduce_once: bool
-) -> Outcome:
-    rows = [count_rows(part.batch) for part in parts]
-    with _gradients_apart(runner.model) if torch.is_grad_enabled() else nullcontext([]) as params:
-        return _corrected(params, runner.run(batch, rows, weighing, reduce_once=reduce_once))
+@dataclass
+class _Passes:
+    """Runs all parts of a step. A step may do that more than once, and the last time counts."""
 
+    model: nn.Module
+    batch: Any
+    loss_fn: LossFn | None
+    peers: Peers
+    means: StepMeans
+    scaler: torch.amp.GradScaler | None
+    runner: Runner | None
 
-def _corrected(params: list[Tensor], outcome: Outcome) -> Outcome:
-    for param in params if outcome.correction is not None else ():
-        if param.grad is not None and (grad := local_tensor(param.grad)).numel():
-            grad.mul_(outcome.correction)
-    return outcome
+    def __post_init__(self) -> None:
+        self._forget_tokens = note_counts(self.model)
+
+    def in_turn(self, parts: list[Part], reduce_once: bool) -> Outcome:
+        model, weighing = self.model, self._start(parts, self.model, self.loss_fn)
+        defers = torch.is_grad_enabled() and reduce_once
+        device = next((param.device for param in model.parameters()), None)
+        for index, part in enumerate(parts):
+            with _deferred(model) if defers and index < len(parts) - 1 else nullcontext():
+                batch = apply_to_tensors(lambda x: x.to(device, non_blocking=x.is_cpu), part.batch)
+                if (loss := weighing.weighted_loss(index, batch)) is not None:
+                    loss.backward()
+        for reducer in Reducer.within(model) if len(parts) > 1 else ():
+            reducer.flush()
+        return weighing.result()
+
+    def in_stages(self, parts: list[Part], reduce_once: bool) -> Outcome:
+        runner = self.runner
+        assert runner is not None
+        start = partial(self._start, parts, runner.model, self.loss_fn and runner.watched(self.loss_fn))
+        rows = [count_rows(part.batch) for part in parts]
+        outcome = runner.run(self.batch, rows, start, reduce_once=reduce_once)
+        if len(parts) > 1:
+            self.means.has_guessed = any(runner.wire.gather(self.means.has_guessed))
+        return outcome
+
+    def counts(self) -> list[float]:
+        """Those of each part of the last pass."""
+        counts = self._weighing.counts()
+        return counts if self.runner is None else max(self.runner.wire.gather(counts), key=len)
+
+    def _start(self, parts: list[Part], model: nn.Module, loss_fn: LossFn | None) -> _Weighing:
+        self._forget_tokens()
+        self.means.start_pass()
+        self._weighing = _Weighing(model, parts, loss_fn, self.peers, self.scaler, self.means)
+        return self._weighing
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 
@@ -36,3 +37,8 @@ def standing_in(tensors: Mapping[nn.Module, Mapping[str, Tensor]]) -> Iterator[N
 def outside_modes() -> AbstractContextManager[Any]:
     """Within it tensors have real values and are not counted, even during a dry run."""
     return _disable_current_modes()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether this is a tensor of a dry run, whose values may be unknown."""
+    return isinstance(tensor, FakeTensor)

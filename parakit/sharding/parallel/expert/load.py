@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import nn
@@ -90,23 +91,42 @@ def expert_load(model: nn.Module, *, reset: bool = False) -> ExpertLoad:
     """
     if not isinstance(model, nn.Module):
         raise ShardingError(f"expert_load takes a sharded model, not a {type(model).__name__}.")
-    found = [module for module in model.modules() if _TALLY in vars(module)]
-    if not found or (plan := plan_of(found[0])) is None:
+    plan = next(filter(None, map(plan_of, model.modules())), None)
+    tallies = _tallies(model)
+    mine = {place: (t.name, t.owners, t.sent, t.computed) for place, t in tallies.items()}
+    ranks = sorted(plan.mesh.ranks) if plan else []
+    everyone = dict(zip(ranks, gather_values(mine, group_of(ranks)), strict=True)) if plan else {}
+    # Under a pipeline a rank has only the layers of its stages.
+    layers = {place: found for theirs in everyone.values() for place, found in theirs.items()}
+    if plan is None or not layers:
         raise ShardingError(
             f"This {type(model).__name__} has no experts that are spread over ranks. Shard it with "
             "pk.Expertwise, as pk.auto_plan does on a mesh with an axis 'ep'."
         )
-    tallies: list[Tally] = [vars(module)[_TALLY] for module in found]
-    mesh, ranks = plan.mesh, sorted(plan.mesh.ranks)
-    mine = [(tally.sent, tally.computed) for tally in tallies]
-    everyone = dict(zip(ranks, gather_values(mine, group_of(ranks)), strict=True))
-    for tally in tallies if reset else ():
+    for tally in tallies.values() if reset else ():
         tally.clear()
+    load = ExpertLoad(plan.mesh, {}, {}, {})
+    for place, (name, owners, sent, _) in sorted(layers.items()):
+        rows = [everyone[rank].get(place, (name, owners, sent * 0, 0)) for rank in plan.mesh.ranks]
+        load.owners[name] = owners
+        load.counts[name], load.computed[name] = (np.array([row[n] for row in rows]) for n in (2, 3))
+    return load
 
-    def column(part: int) -> dict[str, Any]:
-        return {t.name: np.array([everyone[r][i][part] for r in mesh.ranks]) for i, t in enumerate(tallies)}
 
-    return ExpertLoad(mesh, column(0), {tally.name: tally.owners for tally in tallies}, column(1))
+def _tallies(model: nn.Module) -> dict[int, Tally]:
+    """By their modules' places in the model."""
+    return {place: vars(m)[_TALLY] for place, m in enumerate(model.modules()) if _TALLY in vars(m)}
+
+
+def note_counts(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that goes back to the present counts, for a step that runs its batch again."""
+    counts = [(tally, tally.sent, tally.computed) for tally in _tallies(model).values()]
+
+    def go_back() -> None:
+        for tally, sent, computed in counts:
+            tally.sent, tally.computed = sent, computed
+
+    return go_back
 
 
 class Tally:

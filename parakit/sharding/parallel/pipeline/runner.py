@@ -25,7 +25,7 @@ from parakit.sharding.parallel.pipeline.gates import set_gate
 from parakit.sharding.parallel.pipeline.holdings import Holdings
 from parakit.sharding.parallel.pipeline.parcels import Form, Parcel, form_of, pack, unpack
 from parakit.sharding.parallel.pipeline.passes import Passes
-from parakit.sharding.parallel.pipeline.tape import Surroundings
+from parakit.sharding.parallel.pipeline.tape import Surroundings, Tape
 from parakit.sharding.parallel.pipeline.wire import Wire
 from parakit.sharding.parallel.wrapping import wrap_forward
 from parakit.sharding.plan.resolved import Resolved
@@ -113,7 +113,7 @@ class Runner:
     @property
     def tape(self) -> Tape | None:
         """That of the forward pass which is running, if one is."""
-        return self._passes and self._passes.tape
+        return None if self._passes is None else self._passes.tape
 
     def run(
         self,

@@ -49,7 +49,8 @@ def measure(build, plan, batch, loss_fn=None, optimizer=torch.optim.AdamW, reduc
 
     count_all_threads()
     lockstep._weights.cache_clear()  # An earlier case would have paid for it.
-    gc.collect()
+    while gc.collect():  # Freeing an autograd graph of that case can leave more garbage.
+        pass
     before = most_allocated(lambda: torch.empty(1, dtype=torch.uint8)) - 1
     torch.manual_seed(0)
     model = pk.shard(build(), plan)

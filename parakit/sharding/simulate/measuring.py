@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import json
 import socket
 import statistics
+import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from parakit.errors import ShardingError
+from parakit.sharding.simulate import constants
 from parakit.tensors.groups import default_device, gather_values
 
 Figures = dict[str, Any]
@@ -23,6 +27,10 @@ Figures = dict[str, Any]
 _DTYPES = {"flops": torch.bfloat16, "float32_flops": torch.float32, "float64_flops": torch.float64}
 _CPU = {"device": "cpu", "reserved": 2**29, "headroom": 0.05}
 _LINK = ("bandwidth", "latency")
+_TIMING = (
+    "import sys; sys.path[:] = sys.argv[2:]; import json, time, torch; from {} import _time_device; "
+    "print(json.dumps(_time_device(torch.device(sys.argv[1]), time.perf_counter)))"
+)
 
 
 def guess_for_cpu(ranks: int) -> Figures:
@@ -46,8 +54,31 @@ def guess_for_cpu(ranks: int) -> Figures:
 @functools.cache
 def guess_for_gpu() -> Figures:
     """With the links of PCIe 4 and of a 100 Gbit/s network."""
-    figures = _on_a_new_thread(lambda: _time_device(torch.device("cuda", 0), time.perf_counter))
-    return {**figures, "intra_host_bandwidth": 32e9, "inter_host_bandwidth": 12.5e9}
+    links = {"intra_host_bandwidth": 32e9, "inter_host_bandwidth": 12.5e9}
+    return as_peaks(time_in_a_new_process("cuda")) | links
+
+
+def time_in_a_new_process(device: str) -> Figures:
+    """This one gets no CUDA context, which would keep a part of the GPU's memory for good."""
+    command = [sys.executable, "-c", _TIMING.format(__name__), device, *map(str, sys.path)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise ShardingError(
+            f"This machine's GPU could not be timed: {cause}\nName a preset, or a pk.Hardware."
+        )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def as_peaks(reached: Figures) -> Figures:
+    """The makers' figures at which the time model has a GPU reach these rates."""
+    peaks = {**reached, "memory_bandwidth": reached["memory_bandwidth"] / constants.MEMORY_SHARE}
+    for name, dtype in _DTYPES.items():
+        each, fetching = 1 / reached[name], dtype.itemsize / constants.MATMUL_TILE / peaks["memory_bandwidth"]
+        peaks[name] = 1 / max(each - fetching, each / 2) / constants.TENSOR_CORE_SHARE
+    return peaks | {
+        name: reached[name] / constants.LINK_SHARE for name in reached if "host_bandwidth" in name
+    }
 
 
 def measure_ranks(group: dist.ProcessGroup | None) -> Figures:
@@ -67,7 +98,7 @@ def measure_ranks(group: dist.ProcessGroup | None) -> Figures:
     else:
         mine["memory"] = psutil.virtual_memory().total // sharing[socket.gethostname()]
     mine |= _time_links(hosts, device, group)
-    everyone = gather_values(mine, group)
+    everyone = gather_values(as_peaks(mine) if device.type == "cuda" else mine, group)
     times = ("launch_seconds", "intra_host_latency", "inter_host_latency")
     slowest = {name: (max if name in times else min)(each[name] for each in everyone) for name in mine}
     return {**(_CPU if device.type == "cpu" else {}), **slowest, "ranks_per_host": max(sharing.values())}
@@ -116,20 +147,17 @@ def _time_one_core() -> Figures:
         finally:
             torch.set_num_threads(threads)
 
-    return _on_a_new_thread(run)
-
-
-def _on_a_new_thread(work: Callable[[], Figures]) -> Figures:
-    """There it is free of the caller's autocast, default device and dispatch modes."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
+    with ThreadPoolExecutor(1) as pool:  # A new thread has none of the caller's autocast or dispatch modes.
+        return pool.submit(run).result()
 
 
 def _time_device(device: torch.device, clock: Callable[[], float]) -> Figures:
-    size, count = (8192, 2**27) if device.type == "cuda" else (512, 2**22)
-    figures = {}
+    is_gpu, generator = device.type == "cuda", torch.Generator(device)
+    count, figures = 2**26 if is_gpu else 2**22, {}
     for name, dtype in _DTYPES.items():
-        square = torch.ones(size, size, dtype=dtype, device=device)
+        size = 2**14 // dtype.itemsize if is_gpu else 512
+        # Equal values would draw less power, and so let a GPU run faster than it does in training.
+        square = torch.randn(size, size, dtype=dtype, device=device, generator=generator)
         figures[name] = 2 * size**3 / _seconds(functools.partial(torch.mm, square, square), device, clock)
     long, short = torch.ones(2, count, device=device), torch.ones(2, device=device)
     figures["memory_bandwidth"] = 12 * count / _seconds(lambda: long[0] + long[1], device, clock)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 import parakit as pk
 from parakit.sharding.simulate import measuring
+from parakit.sharding.simulate.kernels import kernel_seconds
+from parakit.sharding.simulate.trace import Compute
 
 GIB = 2**30
 LINEAR = torch.nn.Linear(1000, 1000, device="meta")
@@ -103,6 +105,25 @@ def test_only_the_board_of_a_preset_gets_its_figures(card, flops, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     local = pk.Hardware.local(4)
     assert (local.name, local.memory, local.ranks_per_host, local.flops) == (card, 8 * GIB, 4, flops)
+
+
+def test_a_measured_gpu_is_not_discounted_twice():
+    reached = {"flops": 6e14, "float32_flops": 5e13, "float64_flops": 5e13, "memory_bandwidth": 2e12}
+    gpu = pk.Hardware.preset("h100", **measuring.as_peaks(reached))
+    product = Compute("mm", "matmul", 6 * 10**14, 10**9, "bfloat16", "")
+    addition = Compute("add", "elementwise", 0, 2 * 10**12, "float32", "")
+    assert [kernel_seconds(each, gpu) for each in (product, addition)] == pytest.approx([1, 1], rel=1e-3)
+
+
+@pytest.mark.sweep
+def test_a_device_is_timed_in_another_process():
+    assert measuring.time_in_a_new_process("cpu")["float32_flops"] > 1e8
+
+
+@pytest.mark.sweep
+def test_a_device_that_cannot_be_timed_says_why():
+    with pytest.raises(pk.ShardingError, match=r"(?s)could not be timed: .*abacus.*preset"):
+        measuring.time_in_a_new_process("abacus")
 
 
 def test_measuring_needs_ranks():

@@ -65,6 +65,8 @@ def fake_rank(attempt: Attempt, rank: int, plan: PlanOptions | None = None) -> I
         if attempt.device == "cuda":
             stack.enter_context(gpu_kernels())
             stack.enter_context(exchanges.with_streams())
+        else:
+            stack.enter_context(_with_random_states(kernels))
         stack.enter_context(_with_equal_inputs(kernels))
         stack.enter_context(
             _with_rows_of_all(count_rows(attempt.batch), mesh.axis_size(attempt.plan.batch_axes))
@@ -159,6 +161,17 @@ def _with_equal_inputs(kernels: Kernels) -> Any:
         return result
 
     return patch.object(lockstep, "_sums", known_sums)
+
+
+def _with_random_states(kernels: Kernels) -> Any:
+    """Recompute keeps one for each call, and no kernel makes it."""
+    get_state = torch.get_rng_state
+
+    def counted() -> Tensor:
+        kernels.journal.allocated(state := get_state(), is_known=True)
+        return state
+
+    return patch.object(torch, "get_rng_state", counted)
 
 
 def _with_rows_of_all(rows: int, shares: int) -> Any:

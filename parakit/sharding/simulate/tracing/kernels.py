@@ -235,7 +235,11 @@ class Kernels:
             indices = list(run)
             part = [[arg[i] for i in indices] if isinstance(arg, list) else arg for arg in args]
             self.journal.calls = max(1, self.journal.calls)
-            results += self._compute(operation, part, kwargs) or []
+            made = self._compute(operation, part, kwargs) or []
+            for result, operand in zip(made, part[0], strict=False):
+                if (of := self.journal.buffer_of(operand)) and (buffer := self.journal.buffer_of(result)):
+                    buffer.owner = of.owner
+            results += made
         return results if fakes.count_results(operation) else None
 
     def _without_masks(self, indices: list[Tensor | None]) -> list[Tensor | None]:

@@ -92,7 +92,6 @@ class ShardingPlan(PlanOptions):
         hardware: Hardware | str | None = None,
         optimizer: MakeOptimizer | None = ...,
         compiled: bool = False,
-        reduce_once: bool = True,
     ) -> SimulatedRun: ...
 
     def dry_run(
@@ -104,7 +103,6 @@ class ShardingPlan(PlanOptions):
         hardware: Hardware | str | None = None,
         optimizer: MakeOptimizer | None = torch.optim.AdamW,
         compiled: bool = False,
-        reduce_once: bool = True,
         tokens: int | None = None,
     ) -> DryRun:
         """What a training step will cost each rank. It needs no ranks, and leaves the model as it is.
@@ -119,13 +117,12 @@ class ShardingPlan(PlanOptions):
             hardware: A Hardware, or "a100", "h100" or "h200". By default, this machine.
             optimizer: Makes one from a list of parameters: a class, or a `partial` of one with its options.
             compiled: Whether the time is that of blocks under torch.compile. The memory is always eager's.
-            reduce_once: As for `forward_backward`. Without it FSDP holds less between microbatches.
             tokens: Without a batch, the rows that one rank brings, on which tensor-parallel traffic depends.
         """
         if not isinstance(model, nn.Module):
             raise ShardingError(f"dry_run takes a model, not a {type(model).__name__}.")
         if batch is None:
-            if loss_fn is not None or hardware is not None or compiled or not reduce_once:
+            if loss_fn is not None or hardware is not None or compiled:
                 raise ShardingError(
                     "Whether a step fits, and how long it takes, depends on its batch. Pass batch= too: the "
                     "global batch, which may be on the meta device."
@@ -134,7 +131,7 @@ class ShardingPlan(PlanOptions):
         if tokens is not None:
             raise ShardingError("A batch says how many tokens there are. Leave out tokens=.")
         resolved, hardware = resolve(model, self), hardware_of(hardware, self.mesh.size)
-        with Simulator(model, batch, loss_fn, optimizer, reduce_once) as simulator:
+        with Simulator(model, batch, loss_fn, optimizer) as simulator:
             trace = simulator.trace(self, hardware.device)
         return simulated(resolved, trace, hardware, optimizer, compiled)
 

@@ -39,11 +39,11 @@ class Measured(NamedTuple):
     collectives: list  # Each a kind, the axes along which its ranks differ, and its bytes.
 
 
-def measure(build, plan, batch, loss_fn=None, optimizer=torch.optim.AdamW, reduce_once=True):
+def measure(build, plan, batch, loss_fn=None, optimizer=torch.optim.AdamW):
     """The peak of a steady step by the allocator's own count, and the work of one more step."""
 
     def step():
-        pk.forward_backward(model, mine, loss_fn, microbatches=plan.microbatch_count, reduce_once=reduce_once)
+        pk.forward_backward(model, mine, loss_fn)
         stepper.step()
         model.zero_grad()
 

@@ -73,11 +73,15 @@ def in_turn(rows, choices, experts):
     return torch.arange(rows * choices).view(rows, choices) % experts
 
 
-def mixtral(is_even=True):
-    model = pretrained("Mixtral", num_local_experts=4, use_cache=False)
+def mixtral(is_even=True, **options):
+    model = pretrained("Mixtral", num_local_experts=4, use_cache=False, **options)
     for layer in model.model.layers if is_even else ():
         layer.mlp.gate.register_forward_hook(lambda _, __, out: (*out[:2], in_turn(*out[2].shape, 4)))
     return model
+
+
+def balanced():
+    return mixtral(output_router_logits=True)
 
 
 class Routed(nn.Module):
@@ -112,10 +116,9 @@ class Mix(NamedTuple):
     loss_fn: object = None
     optimizer: object = torch.optim.AdamW
     styles: object = None
-    reduce_once: bool = True
 
     def dry_run(self):
-        options = {"loss_fn": self.loss_fn, "optimizer": self.optimizer, "reduce_once": self.reduce_once}
+        options = {"loss_fn": self.loss_fn, "optimizer": self.optimizer}
         hardware = pk.Hardware.preset("h100", device="cpu")
         return self.plan().dry_run(self.build(), batch=self.batch, hardware=hardware, **options)
 
@@ -177,7 +180,7 @@ SWEEP = {
     ),
     "Llama, LoRA": Mix(with_lora, {"dp": 2, "tp": 2}),
     "GPT-2": Mix(gpt2, {"dp": 4}, {"microbatches": 2}),
-    "FSDP, reducing each microbatch": own({"dp": 4}, microbatches=2)._replace(reduce_once=False),
+    "FSDP, reducing each microbatch": own({"dp": 4}, microbatches=2, reduce_once=False),
     "TP with an odd vocabulary": Mix(partial(pretrained, vocab_size=501), {"dp": 2, "tp": 2}),
     "Llama, sequence and FSDP": Mix(pretrained, {"dp": 2, "tp": 2}, {"sequence": "tp"}),
     "Llama, context": Mix(pretrained, {"cp": 4}),
@@ -186,6 +189,9 @@ SWEEP = {
     "Mixtral, experts": Mix(mixtral, {"ep": 4}),
     "Mixtral, experts and FSDP in bfloat16": Mix(mixtral, {"dp": 2, "ep": 2}, BF16),
     "Mixtral, experts and 1F1B": Mix(mixtral, {"pp": 2, "ep": 2}, staged()),
+    "Mixtral, auxiliary loss": Mix(balanced, {"dp": 2, "ep": 2}),
+    "Mixtral, auxiliary loss and microbatches": Mix(balanced, {"dp": 2, "ep": 2}, {"microbatches": 2}),
+    "Mixtral, auxiliary loss and 1F1B": Mix(balanced, {"pp": 2, "ep": 2}, staged()),
     "GPipe": own({"pp": 4}, partial(decoder, 4), **staged("gpipe")),
     "1F1B, deep": own({"pp": 4}, partial(decoder, 22), **staged(microbatches=8)),
     "1F1B and copies, uneven rows": own({"pp": 2, "rep": 2}, batch=IDS.repeat(2, 1)[:13], **staged()),
@@ -193,6 +199,10 @@ SWEEP = {
     "Llama, zero bubble and FSDP": Mix(
         partial(pretrained, num_hidden_layers=12, use_cache=False), {"pp": 2, "dp": 2}, staged("zero_bubble")
     ),
+    "1F1B and FSDP, reducing each microbatch": own({"pp": 2, "dp": 2}, **staged(reduce_once=False)),
+    "Llama, LoRA and 1F1B": Mix(with_lora, {"pp": 2, "dp": 2}, staged()),
+    "GPT-2, tied across stages": Mix(gpt2, {"pp": 2, "rep": 2}, staged()),
+    "1F1B and context": own({"pp": 2, "cp": 2}, **staged()),
     "zero bubble V": own({"pp": 4}, partial(decoder, 8), **staged("zero_bubble_v", 8)),
     "Llama, 1F1B, FSDP, bfloat16, recompute": Mix(
         partial(pretrained, num_hidden_layers=12, use_cache=False),
@@ -205,9 +215,7 @@ MIXES = QUICK | SWEEP
 
 def measured(names):
     """For each of these mixes, what each rank has measured."""
-    jobs = [
-        (m.build, m.plan(), m.batch, m.loss_fn, m.optimizer, m.reduce_once) for m in map(MIXES.get, names)
-    ]
+    jobs = [(m.build, m.plan(), m.batch, m.loss_fn, m.optimizer) for m in map(MIXES.get, names)]
     by_rank = run_ranks(4, lambda: [measure(*job) for job in jobs], timeout=1500)
     return dict(zip(names, zip(*by_rank, strict=True), strict=True))
 

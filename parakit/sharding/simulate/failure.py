@@ -50,7 +50,7 @@ class Failure(NamedTuple):
             return ShardingError(self.message)
         advice = f"\n{_ADVICE}" if self.needs_values else ""
         error = ShardingError(f"The dry run failed: {self.message.rstrip('.')}.{_quoted(self.line)}{advice}")
-        if not self.needs_values:
+        if not self.needs_values or self.line is None:
             error.add_note(f"\nIn the dry run's process:\n{self.details}")
         return error
 

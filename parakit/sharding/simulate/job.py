@@ -27,7 +27,6 @@ class Step(NamedTuple):
     loss_fn: LossFn | None
     optimizer: MakeOptimizer | None
     autocast: torch.dtype | None
-    reduce_once: bool
 
 
 class _Packer(cloudpickle.Pickler):

@@ -46,7 +46,6 @@ class Simulator:
         batch: Any,
         loss_fn: LossFn | None = None,
         optimizer: MakeOptimizer | None = torch.optim.AdamW,
-        reduce_once: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ShardingError(f"A dry run takes a model, not a {type(model).__name__}.")
@@ -61,7 +60,7 @@ class Simulator:
             torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)
         )
         self._job = (
-            pack(Step(model, loss_fn, optimizer, next(casts, None), reduce_once), "the model"),
+            pack(Step(model, loss_fn, optimizer, next(casts, None)), "the model"),
             pack(batch, "the batch", lambda tensor: not tensor.is_floating_point() or tensor.ndim <= 2),
             torch.get_default_dtype(),
         )

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+from parakit.tensors.compat.fakes import Interceptor
 
 
 @contextmanager
@@ -41,4 +43,5 @@ def outside_modes() -> AbstractContextManager[Any]:
 
 def is_fake(tensor: Tensor) -> bool:
     """Whether this is a tensor of a dry run, whose values may be unknown."""
-    return isinstance(tensor, FakeTensor)
+    modes = _get_current_dispatch_mode_stack()
+    return isinstance(tensor, FakeTensor) or any(isinstance(mode, Interceptor) for mode in modes)

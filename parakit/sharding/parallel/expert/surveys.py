@@ -20,6 +20,11 @@ Outcome = TypeVar("Outcome")
 _SURVEYED: WeakSet[nn.Module] = WeakSet()  # The models whose last step took means.
 
 
+def is_surveyed(model: nn.Module) -> bool:
+    """Whether its next step starts with a pass without gradients."""
+    return model in _SURVEYED
+
+
 def with_global_means(
     model: nn.Module,
     parts: list[Part],

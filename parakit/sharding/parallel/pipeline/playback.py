@@ -6,11 +6,13 @@ one process, runs a microbatch first, and a rank then gets parcels of the record
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -22,12 +24,8 @@ from parakit.sharding.plan.pipeline import Stage
 from parakit.sharding.plan.schedules import Action, Schedule, schedule_of
 from parakit.sharding.plan.stage_view import Plan, on_position
 
-
-@dataclass
-class Results:
-    """The forms of what the last stage has most lately told the others, which is its loss."""
-
-    latest: tuple[bytes, list[Form]] | None = None
+# What the last stage has told the others in turn, by its type. Its reports have the form of the loss.
+Results = dict[type, list[Any]]
 
 
 @dataclass
@@ -82,7 +80,8 @@ def played(
 
     `on_end` is called when its stages are done. Unless it `keeps_order`, a parcel comes just when it is due.
     """
-    with _wired(model, _Player, recording=recording, on_end=on_end, keeps_order=keeps_order) as runner:
+    state = {"on_end": on_end, "keeps_order": keeps_order, "turns": Counter()}
+    with _wired(model, _Player, recording=recording, **state) as runner:
         runner.needs["loss"].update(recording.needs)
         yield
 
@@ -114,13 +113,15 @@ class _Recorder(_Tapped):
         super().send(source, target, parcel)
 
     def gather(self, report: Any) -> list[Any]:
-        self.recording.report = report
+        if isinstance(report, Report):
+            self.recording.report = report
         return [report]
 
 
 class _Player(_Tapped):
     on_end: Callable[[], None]
     keeps_order: bool
+    turns: Counter[type]
     _coming: list[Iterator[Action]] | None = None
 
     def _send_header(self, header: Header, peer: int, group: dist.ProcessGroup) -> Transfers:
@@ -128,16 +129,18 @@ class _Player(_Tapped):
 
     def _receive_header(self, awaited: Action, peer: int, group: dist.ProcessGroup) -> Header:
         if self.keeps_order:
-            schedule = schedule_of(self.runner.plan, len(self.runner.rows))
+            schedule = schedule_of(self.runner.plan, len(self.runner.rows), trains=torch.is_grad_enabled())
             self._coming = self._coming or parcels_to(schedule, self.position)
             awaited = next(self._coming[schedule.positions[awaited.stage]])
         return awaited, *self.recording.parcels[self.key_of(awaited)]
 
     def gather(self, report: Any) -> list[Any]:
-        self.on_end()
-        self._coming, results = None, self.recording.results
-        results.latest = report.result or results.latest
-        others = self.recording.report._replace(result=results.latest)
-        return [
-            report if position == self.position else others for position in range(max(self._positions) + 1)
-        ]
+        turn, told = self.turns[type(report)], self.recording.results.setdefault(type(report), [])
+        self.turns[type(report)] += 1
+        if self.position == self._positions[-1]:
+            told[turn:] = [report]
+        theirs = told[min(turn, len(told) - 1)] if told else report
+        if isinstance(report, Report):
+            self.on_end()
+            self._coming, theirs = None, self.recording.report._replace(result=theirs.result)
+        return [report if at == self.position else theirs for at in range(max(self._positions) + 1)]

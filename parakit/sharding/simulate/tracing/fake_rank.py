@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from parakit.sharding.apply.shard import install
-from parakit.sharding.parallel import lockstep
+from parakit.sharding.parallel import lockstep, randomness
+from parakit.sharding.parallel.expert.surveys import is_surveyed
 from parakit.sharding.plan.batches import count_rows, share_of
 from parakit.sharding.plan.options import PlanOptions
 from parakit.sharding.plan.resolution import resolve
@@ -24,6 +26,7 @@ from parakit.sharding.simulate.tracing.exchanges import Exchanges
 from parakit.sharding.simulate.tracing.gpu import gpu_kernels
 from parakit.sharding.simulate.tracing.journal import Buffer, Owner, Place
 from parakit.sharding.simulate.tracing.kernels import Kernels
+from parakit.sharding.simulate.tracing.microbatches import UnrepeatableError
 from parakit.sharding.simulate.tracing.ranks import count_microbatches, filled, kinds_of, ragged_rows
 from parakit.sharding.training import parts, step
 from parakit.tensors.compat import fakes
@@ -107,13 +110,13 @@ class FakeRank:
         self._journal.start()
         autocast = torch.autocast("cpu", self._step.autocast, enabled=self._step.autocast is not None)
         with autocast, patch.object(step, "parts_of", chosen_parts):
-            step.forward_backward(
-                self.model, self._rows, self._step.loss_fn, reduce_once=self._step.reduce_once
-            )
+            step.forward_backward(self.model, self._rows, self._step.loss_fn)
         self._label_state()
 
     def train(self, chosen: Sequence[int] | None = None) -> None:
         self.forward_backward(chosen)
+        if chosen is not None and is_surveyed(self.model):
+            raise UnrepeatableError  # From now on its steps run their microbatches twice.
         if self._optimizer is not None:
             self._journal.go_to(Place("optimizer"))
             self._optimizer.step()
@@ -163,15 +166,20 @@ def _with_equal_inputs(kernels: Kernels) -> Any:
     return patch.object(lockstep, "_sums", known_sums)
 
 
-def _with_random_states(kernels: Kernels) -> Any:
-    """Recompute keeps one for each call, and no kernel makes it."""
-    get_state = torch.get_rng_state
+@contextmanager
+def _with_random_states(kernels: Kernels) -> Iterator[None]:
+    """Recompute keeps one for each call, and a step one or two. No kernel makes them."""
 
-    def counted() -> Tensor:
-        kernels.journal.allocated(state := get_state(), is_known=True)
-        return state
+    def counted(get: Callable[[], Any]) -> Any:
+        for state in tensors_in(states := get()):
+            kernels.journal.allocated(state, is_known=True)
+        return states
 
-    return patch.object(torch, "get_rng_state", counted)
+    with (
+        patch.object(torch, "get_rng_state", partial(counted, torch.get_rng_state)),
+        patch.object(randomness, "get_states", partial(counted, randomness.get_states)),
+    ):
+        yield
 
 
 def _with_rows_of_all(rows: int, shares: int) -> Any:

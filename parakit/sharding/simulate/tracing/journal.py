@@ -77,6 +77,7 @@ class Journal:
         self.joins: set[tuple[str, frozenset[str]]] = set()  # A block, and those whose tensors met in it.
         self.place, self.module = Place("other"), ""
         self.calls = 0  # The dispatches since the last kernel.
+        self.earlier = 0  # The microbatches of a pipeline's earlier passes in this step.
         self.is_recomputing = self.fills_gradient = self._is_in_action = False
         self._running: list[Owner] = []
         self._node_numbers, self._node_owners = [0], [Owner()]

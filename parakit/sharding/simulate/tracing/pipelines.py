@@ -150,10 +150,10 @@ class _Pipeline:
 
 def _following_actions(journal: Journal, settles: Any = None) -> Any:
     """Tells the journal of each action. The parcels of a runner in `settles` leave at once."""
-    perform = Passes.perform
+    perform, close = Passes.perform, Passes.close
 
     def followed(passes: Passes, action: Action, work: Any) -> None:
-        place = Place(cast(Phase, action.kind), action.microbatch, action.stage)
+        place = Place(cast(Phase, action.kind), journal.earlier + action.microbatch, action.stage)
         journal.go_to(place, is_action=True)
         perform(passes, action, work)
         if settles is not None:
@@ -161,4 +161,8 @@ def _following_actions(journal: Journal, settles: Any = None) -> Any:
             settles.wire.settle(settles.wire.unsettled())
         journal.go_to(Place("backward"), is_action=True)  # After the last, the gradients are reduced.
 
-    return patch.object(Passes, "perform", followed)
+    def closed(passes: Passes) -> None:
+        journal.earlier = 1 + max((place.microbatch or 0 for place, _ in journal.entries), default=-1)
+        close(passes)
+
+    return patch.multiple(Passes, perform=followed, close=closed)

@@ -30,7 +30,8 @@ def place_stages(
     if (pipeline := plan.pipeline) is None:
         return ()
     positions = pipeline.positions(plan.mesh.axis_size(pipeline.axis))
-    cuts = [_module_named(model, name) for name in pipeline.cuts or ()]
+    modules = modules_by_name(model)
+    cuts = [_module_named(modules, name) for name in pipeline.cuts or ()]
     outline = Outline(model, cuts)
     blocks = [each for each in outline.order if isinstance(each, Block)]
     _check_enough(model, pipeline, len(blocks), len(positions))
@@ -110,8 +111,7 @@ def _costs(order: list[Block | Use]) -> list[int]:
     return [costs[0] + costs[1], *costs[2:]]
 
 
-def _module_named(model: nn.Module, name: str) -> nn.Module:
-    modules = modules_by_name(model)
+def _module_named(modules: dict[str, nn.Module], name: str) -> nn.Module:
     if not (found := set(select(name, modules).values())):
         raise no_match(name, "module", modules)
     if len(found) > 1:

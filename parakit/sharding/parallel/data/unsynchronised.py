@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from functools import cache
 from typing import Any
 
 import torch
@@ -96,14 +97,14 @@ def _survey(params: dict[Any, str]) -> tuple[dict[Tensor, set[int]], set[int]]:
     rank = dist.get_rank()
     in_step: dict[Tensor, set[int]] = {}
     other_batches: set[int] = set()
-    twins = {rank}
+    twins, along = {rank}, cache(_along)
     for owner in {inner for module in _WATCHED for inner in module.modules()}:
         plan = marks.plan_of(owner)
         for name, param in owner.named_parameters(recurse=False):
             if plan is not None and param in params and (marked := marks.synchronised_axes(owner, name)):
-                in_step[param] = _along(*marked)
-                other_batches |= _along(plan.mesh, plan.batch_axes)
-                twins |= _along(plan.mesh, [axis for axis in marked[1] if axis not in plan.batch_axes])
+                in_step[param] = along(marked[0], tuple(marked[1]))
+                other_batches |= along(plan.mesh, plan.batch_axes)
+                twins |= along(plan.mesh, tuple(axis for axis in marked[1] if axis not in plan.batch_axes))
     for replica in Replica.all():
         _EXCUSED.update({param: None for module in replica.ignored for param in module.parameters()})
         for param in replica.params():

@@ -24,7 +24,16 @@ LLAMAS = {
     "Llama 2 70B": (8192, 28672, 80, 64, 8, 32000),
 }
 # Width, heads and layers.
-GPTS = {"GPT 22B": (6144, 64, 48), "GPT 175B": (12288, 96, 96), "GPT 530B": (20480, 128, 105)}
+GPTS = {
+    "GPT 22B": (6144, 64, 48),
+    "GPT 175B": (12288, 96, 96),
+    "GPT 530B": (20480, 128, 105),
+    "GPT 1T": (25600, 160, 128),
+    "MPT 1B": (2048, 16, 24),
+    "MPT 7B": (4096, 32, 32),
+    "MPT 13B": (5120, 40, 40),
+    "MPT 70B": (8192, 64, 80),
+}
 # The boards of torchtitan's runs.
 H100_HBM2E = pk.Hardware.preset("h100", name="h100 96 GB", memory=95 * 2**30, memory_bandwidth=2.4e12)
 
@@ -59,12 +68,13 @@ def selective_llama(name: str) -> nn.Module:
     return model
 
 
-def gpt(name: str) -> nn.Module:
-    width, heads, layers = GPTS[name]
-    sizes = {"n_embd": width, "n_head": heads, "n_layer": layers, "n_positions": 2048, "vocab_size": 51200}
-    config = transformers.GPT2Config(**sizes, activation_function="gelu_pytorch_tanh", use_cache=False)
+def gpt(name: str, length: int, vocabulary: int, dropout: float, dtype: torch.dtype) -> nn.Module:
+    sizes = dict(zip(("n_embd", "n_head", "n_layer"), GPTS[name], strict=True))
+    sizes |= {"n_positions": length, "vocab_size": vocabulary}
+    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    config = transformers.GPT2Config(**sizes, **drops, activation_function="gelu", use_cache=False)
     with torch.device("meta"):
-        return transformers.GPT2LMHeadModel(config).half()
+        return transformers.GPT2LMHeadModel(config).to(dtype)
 
 
 def tokens(rows: int, length: int) -> dict[str, Tensor]:
@@ -114,19 +124,19 @@ def torchtitan(
     )
 
 
-def megatron(name: str, stages: int, rows: int, seconds: tuple[float, float], **more: bool) -> list[Row]:
+def megatron(
+    name: str, stages: tuple[int, int], rows: int, seconds: tuple[float, float], **more: bool
+) -> list[Row]:
     """Fused attention stands for the paper's selective recompute, since it too recomputes the scores."""
-    mesh, pipeline = pk.Mesh(tp=8), {}
-    if stages > 1:
-        mesh = pk.Mesh(pp=stages, tp=8)
-        pipeline = {
-            "pipeline": pk.Pipeline("pp", schedule="interleaved", stages_per_rank=3, microbatches=rows)
-        }
+    (ranks, each), mesh, pipeline = stages, pk.Mesh(tp=8), {}
+    if ranks > 1:
+        mesh, schedule = pk.Mesh(pp=ranks, tp=8), "interleaved" if each > 1 else "1f1b"
+        pipeline = {"pipeline": pk.Pipeline("pp", schedule=schedule, stages_per_rank=each, microbatches=rows)}
     kinds = {"full recompute": {"recompute": GPT2Block}, "sequence parallel": {"sequence": "tp"}}
     return [
         Row(
             f"{name}, {mesh}, {kind}",
-            partial(gpt, name),
+            partial(gpt, name, 2048, 51200, 0.1, torch.float16),
             mesh,
             (rows, 2048),
             "a100",
@@ -136,6 +146,18 @@ def megatron(name: str, stages: int, rows: int, seconds: tuple[float, float], **
         )
         for (kind, options), step in zip(kinds.items(), seconds, strict=True)
     ]
+
+
+def mosaic(
+    name: str, ranks: int, parts: tuple[int, int], length: int, recompute: str, per_second: int
+) -> Row:
+    """From the rows of a microbatch and their number, and the tokens a second of one GPU."""
+    mesh, rows = pk.Mesh(dp=ranks), parts[0] * parts[1]
+    options: dict[str, Any] = {"param_dtype": torch.bfloat16, "microbatches": parts[1], "reduce_once": False}
+    options |= {"recompute": GPT2Block} if recompute == "full" else {}
+    model, seconds = partial(gpt, name, length, 50368, 0.0, torch.float32), rows * length / per_second
+    name = f"{name}, {mesh}, {length:,} long, {recompute} recompute"
+    return Row(name, model, mesh, (rows * ranks, length), "h100", seconds, options, is_held_out=True)
 
 
 def llama_3_paper() -> Row:
@@ -156,8 +178,8 @@ ROWS = [
     torchtitan("Llama 3 8B", pk.Mesh(dp=8), 2, "selective", 6667, H100_HBM2E, compiled=True),
     torchtitan("Llama 3 8B", pk.Mesh(dp=128), 2, "selective", 5605, H100_HBM2E),
     torchtitan("Llama 3 8B", pk.Mesh(dp=128), 2, "selective", 6514, H100_HBM2E, compiled=True),
-    *megatron("GPT 22B", 1, 4, (1.42, 1.10)),
-    *megatron("GPT 175B", 8, 64, (18.13, 13.75)),
+    *megatron("GPT 22B", (1, 1), 4, (1.42, 1.10)),
+    *megatron("GPT 175B", (8, 3), 64, (18.13, 13.75)),
     llama_3_paper(),
     torchtitan("Llama 3 8B", _A100S, 1, "selective", 2973, "a100"),
     torchtitan("Llama 3 70B", _A100S, 1, "full", 323, "a100", is_held_out=True),
@@ -166,7 +188,13 @@ ROWS = [
     torchtitan("Llama 2 70B", _A100S, 1, "selective", 355, "a100", is_held_out=True),
     torchtitan("Llama 2 70B", _A100S, 2, "full", 353, "a100", is_held_out=True),
     torchtitan("Llama 3 405B", pk.Mesh(dp=16, tp=8), 2, "full", 109, H100_HBM2E, is_held_out=True),
-    *megatron("GPT 530B", 35, 280, (49.05, 37.83), is_held_out=True),
+    *megatron("GPT 530B", (35, 3), 280, (49.05, 37.83), is_held_out=True),
+    *megatron("GPT 1T", (64, 1), 512, (94.42, 71.49), is_held_out=True),
+    mosaic("MPT 1B", 8, (14, 1), 2048, "no", 45455),
+    mosaic("MPT 7B", 8, (6, 1), 2048, "no", 10643),
+    mosaic("MPT 7B", 8, (1, 2), 65536, "full", 1956),
+    mosaic("MPT 13B", 64, (2, 1), 2048, "no", 4800),
+    mosaic("MPT 70B", 64, (8, 4), 2048, "full", 1039),
 ]
 
 

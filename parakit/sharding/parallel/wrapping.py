@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from parakit.sharding.parallel.activations.tensor import SplitTensor
 from parakit.sharding.parallel.replay import Replay
 
 
@@ -42,10 +43,21 @@ def recomputed(has_dtensors: bool, forward: Callable[..., Any], /, *args: Any, *
     replay, calls = Replay((args, kwargs)), itertools.count()
 
     def run(named: dict[str, Any], *rest: Any) -> Any:
-        with replay.rewound() if next(calls) else nullcontext():
-            return forward(*rest, **named)
+        _forget_gathers(*rest, *named.values())
+        try:
+            with replay.rewound() if next(calls) else nullcontext():
+                return forward(*rest, **named)
+        finally:
+            _forget_gathers(*rest, *named.values())
 
     return checkpoint(run, kwargs, *args, use_reentrant=False)
+
+
+def _forget_gathers(*inputs: Any) -> None:
+    """A kept input must not keep its gathered copy, and both runs must gather alike."""
+    for each in inputs:
+        if isinstance(each, SplitTensor):
+            each.forget()
 
 
 def _policy(_: object, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

@@ -28,6 +28,7 @@ class Choice(NamedTuple):
     microbatches: int = 1
     schedule: str = ""
     stages_per_rank: int = 1
+    reduce_once: bool = True
 
     @property
     def mesh(self) -> Mesh:
@@ -42,6 +43,19 @@ class Choice(NamedTuple):
     def shards(self) -> int:
         """The parts into which FSDP splits a parameter."""
         return self.dp * self.ep * self.cp
+
+    @property
+    def merged(self) -> Choice:
+        """The same for all plans that differ only in how their data axes treat parameters and gradients."""
+        return self._replace(rep=1, dp=self.rep * self.dp, reduce_once=True)
+
+    def rows_of(self, rows: int) -> int:
+        """The most of a global batch that a rank gets."""
+        return -(-rows // self.shares)
+
+    def microbatch_rows(self, rows: int) -> int:
+        """Those of the first and largest microbatch."""
+        return -(-self.rows_of(rows) // self.microbatches)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -59,16 +73,19 @@ class Choice(NamedTuple):
             )
         if self.microbatches > 1:
             options["microbatches"] = self.microbatches
+        if not self.reduce_once:
+            options["reduce_once"] = False
         return options
 
     @property
     def label(self) -> str:
         several = f" ×{self.stages_per_rank}" if self.stages_per_rank > 1 else ""
         words = [
-            "sequence" if self.sequence else "",
+            "sequence parallel" if self.sequence else "",
             f"recompute {' and '.join(kind.__name__ for kind in self.recompute)}" if self.recompute else "",
             self.schedule + several,
             f"{self.microbatches} microbatches" if self.microbatches > 1 else "",
+            "" if self.reduce_once else "each reduced",
         ]
         return ", ".join(filter(None, words))
 

@@ -23,10 +23,12 @@ class DataCosts:
     first: float  # Seconds before the first kernel.
     copying: float  # Seconds of kernels in between.
     gathering: tuple[float, float]  # What can run beside one microbatch's forward, and backward.
-    reducing: float  # What can run beside the last backward.
+    reducing: float  # What can run beside a backward that reduces.
     microbatches: int
+    reductions: int
     state: np.ndarray  # Bytes that are always held.
     beside: np.ndarray  # More bytes at the peak of the activations.
+    gradients: np.ndarray  # More again, from the second microbatch on.
     updating: np.ndarray  # More bytes in the optimizer's step.
 
     def step_seconds(self, ends: np.ndarray, forward: float, backward: float) -> float:
@@ -35,16 +37,18 @@ class DataCosts:
             return float((ends + self.alone).max()) + self.first
         before, during = self.gathering
         each, last = max(backward, during), max(backward, during + self.reducing)
-        linked = self.microbatches * (max(forward, before) + each) - each + last
+        linked = self.microbatches * (max(forward, before) + each) + self.reductions * (last - each)
         return max(ends[0] + self.copying, linked) + self.first + float(self.alone[0])
 
-    def peak_bytes(self, activations: np.ndarray) -> float:
-        return float((self.state + np.maximum(activations + self.beside, self.updating)).max())
+    def peak_bytes(self, activations: np.ndarray, later: np.ndarray) -> float:
+        """`later` is the peak of the activations once there are gradients, or minus infinity."""
+        passing = np.maximum(activations, later + self.gradients) + self.beside
+        return float((self.state + np.maximum(passing, self.updating)).max())
 
 
-def data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardware) -> DataCosts:
-    """`base` is the probe of the whole model on one rank."""
-    count = 1 if choice.pp > 1 else choice.microbatches
+def data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardware, rows: int) -> DataCosts:
+    """`base` is the probe of the whole model on one rank, and `rows` are those of one rank."""
+    count = 1 if choice.pp > 1 else min(choice.microbatches, rows)
     plain = choice._replace(sequence=False, recompute=(), microbatches=count)
     return _data_costs(plain, outline, base, hardware)
 
@@ -53,38 +57,42 @@ def data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardwa
 def _data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardware) -> DataCosts:
     holders, parts = outline.holders, choice.shards * choice.tp
     stored, trained = (np.array([getattr(h, name) for h in holders]) for name in ("stored", "trained"))
+    # Parameters that the step does not use get no gradient. Any position may be the one that holds them.
+    unused = max(0.0, 1 - base.gradients / (outline.gradient_bytes or 1))
+    used = np.maximum(0, 1 - unused / np.maximum(trained, 1e-30))
+    trained = trained * used
     state = (base.held["parameters"] * stored + base.held["optimizer"] * trained) / parts
     links = _Links(choice, hardware)
     is_fsdp, is_gpu = choice.shards > 1, hardware.device == "cuda"
     bandwidth = hardware.memory_bandwidth * (MEMORY_SHARE if is_gpu else 1)
     split = choice.tp * choice.ep
     alone = base.optimizer_seconds * trained / parts
-    totals = np.array([holder.total for holder in holders]) / split
+    totals = np.array([holder.total for holder in holders]) * used[:, None] / split
+    updating = outline.gradient_bytes * trained / parts
+    gradients = totals[:, 1] if is_fsdp and choice.reduce_once else updating
+    reductions = 1 if choice.reduce_once else choice.microbatches
     first = copying = reducing = before = during = 0.0
     if choice.pp > 1:
         # A stage stays gathered, and its gradients stay whole until its last backward pass is over.
         beside = totals[:, 0] * is_fsdp
-        alone = alone + [links.reduce_all(holder) * is_fsdp for holder in holders]
+        alone = alone + used * [links.reduce_all(holder) * is_fsdp for holder in holders]
     else:
         (holder,) = holders
         smallest = Size(*map(min, zip(*holder.units, strict=True))) if holder.units else Size(0, 0)
         beside = np.array([is_fsdp * holder.root.parameters / split])
-        beside += totals[:, 1] * (choice.microbatches > 1)
-        blocks = sum(count * links.gather(size) for size, count in holder.units.items())
-        first, reducing = links.gather(holder.root), links.reduce_all(holder)
+        blocks = used[0] * sum(count * links.gather(size) for size, count in holder.units.items())
+        first, reducing = links.gather(holder.root), used[0] * links.reduce_all(holder)
         moved = 2 * totals[0, 0] - holder.root.parameters / split
-        copying = is_fsdp * 2 * (choice.microbatches * moved + totals[0, 1]) / bandwidth
+        copying = is_fsdp * 2 * (choice.microbatches * moved + reductions * totals[0, 1]) / bandwidth
         if is_gpu:
-            last = links.reduce(holder.root) * is_fsdp
+            last = used[0] * links.reduce(holder.root) * is_fsdp
             alone, reducing = alone + last, reducing - last
             before = during = max(0.0, blocks - 2 * links.gather(smallest))
         else:  # Nothing overlaps.
-            copying += choice.microbatches * 2 * blocks + reducing
+            copying += choice.microbatches * 2 * blocks + reductions * reducing
             reducing = 0.0
-    gradients = outline.gradient_bytes * trained / parts
-    return DataCosts(
-        alone, first, copying, (before, during), reducing, choice.microbatches, state, beside, gradients
-    )
+    seconds = alone, first, copying, (before, during), reducing
+    return DataCosts(*seconds, choice.microbatches, reductions, state, beside, gradients, updating)
 
 
 class _Links:

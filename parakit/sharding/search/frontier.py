@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from parakit.errors import ShardingError
 from parakit.planning.step_time import StepTime
-from parakit.sharding.search.bounds import Bound, Bounds, probes_of
+from parakit.sharding.search.bounds import Bounds
 from parakit.sharding.search.choices import Choice
-from parakit.sharding.search.profiles import Profile, profile_of
 from parakit.sharding.search.study import Study
+from parakit.sharding.search.tracers import Need, Tracers
 from parakit.sharding.simulate.memory import peak_bytes
-from parakit.sharding.simulate.simulator import Simulator
 from parakit.sharding.simulate.timing import time_step
 from parakit.sharding.simulate.trace import Trace
+
+# How far a search looks ahead for traces to begin early: in traces, and in plans.
+_MOST_NEEDS, _MOST_PASSED = 4, 400
+_ROUNDING = 1e-9  # A bound that is the truth itself may be added up in another order.
 
 
 class Outcome(NamedTuple):
@@ -30,44 +33,52 @@ class Outcome(NamedTuple):
 class Frontier:
     """What is known about each choice: an outcome, a refusal, or else a bound."""
 
-    def __init__(self, study: Study, simulator: Simulator) -> None:
-        self.study, self._simulator = study, simulator
+    def __init__(self, study: Study, tracers: Tracers) -> None:
+        self.study, self._tracers = study, tracers
         self.outcomes: dict[Choice, Outcome] = {}
         self.refusals: dict[Choice, str] = {}
-        self.profiles: dict[Choice, Profile] = {}
         self.traces = self.tokens = 0
         self._failed: dict[Choice, str] = {}
-        self._played: dict[Choice, Bound] = {}
-        self._bounds = Bounds(study, self.profiles)
-        self._probe(Choice())
+        self.bound = Bounds(study)
+        self._probe(self.bound.base)
         if self._failed:  # The model itself is at fault.
-            raise ShardingError(self._failed[Choice()])
-
-    def bound(self, choice: Choice) -> Bound:
-        return self._played.get(choice) or self._bounds(choice)
+            raise ShardingError(self._failed[self.bound.base])
 
     def fitting(self) -> list[Choice]:
         """From the fastest. Of two that are as fast, the smaller comes first."""
         limit = self.study.hardware.usable_memory
         found = {choice: (o.time.seconds, o.bytes) for choice, o in self.outcomes.items() if o.bytes <= limit}
-        return sorted(found, key=found.__getitem__)
+        return sorted(found, key=lambda choice: (*found[choice], str(choice)))
 
     def find_fastest(self, choices: list[Choice], keep: int, report: Callable[[int], None]) -> None:
         """Dry-runs all that could be among the `keep` fastest that fit. `report` hears how many are open."""
-        limit, enough = self.study.hardware.usable_memory, math.inf
-        bounds = ((self.bound(choice), index) for index, choice in enumerate(choices))
-        queue = sorted((bound.seconds, index) for bound, index in bounds if bound.bytes <= limit)
-        while queue and queue[0][0] <= enough:
+        queue, enough = [(0.0, index) for index in range(len(choices))], math.inf
+        while needs := self._next_needs(choices, queue, enough):
+            self._meet(needs[0], needs[1:])
+            if len(fitting := self.fitting()) >= keep:
+                enough = self.outcomes[fitting[keep - 1]].time.seconds * (1 + _ROUNDING)
+            report(sum(seconds <= enough for seconds, _ in queue))
+
+    def _next_needs(self, choices: list[Choice], queue: list[tuple[float, int]], enough: float) -> list[Need]:
+        """Those of the plans with the lowest bounds. It drops plans that are settled or too large."""
+        limit, passed = self.study.hardware.usable_memory, list[tuple[float, int]]()
+        needs: dict[tuple[Choice, bool], Need] = {}
+        while queue and queue[0][0] <= enough and len(needs) < _MOST_NEEDS and len(passed) < _MOST_PASSED:
             seconds, index = heapq.heappop(queue)
-            bound, traces = self.bound(choices[index]), self.traces
-            if bound.bytes > limit:
+            choice = choices[index]
+            if choice in self.outcomes or choice in self.refusals:
                 continue
-            if bound.seconds > seconds or self._refine(choices[index]):
+            if (bound := self.bound(choice)).bytes > limit:
+                continue
+            if bound.seconds > seconds or (need := self._need(choice)) is None:
                 heapq.heappush(queue, (max(seconds, bound.seconds), index))
-            elif len(fitting := self.fitting()) >= keep:
-                enough = self.outcomes[fitting[keep - 1]].time.seconds
-            if self.traces > traces:
-                report(sum(seconds <= enough for seconds, _ in queue))
+                continue
+            passed.append((seconds, index))
+            # One dry run of a pipeline may rule out its kin.
+            needs.setdefault((need.traced.merged if need.traced.pp > 1 else need.traced, need.is_probe), need)
+        for entry in passed:
+            heapq.heappush(queue, entry)
+        return list(needs.values())
 
     def find_small(self, choices: list[Choice], most_traces: int) -> None:
         """Dry-runs a plan that may be the smallest, to show what fills the memory when nothing fits."""
@@ -80,49 +91,45 @@ class Frontier:
                 continue
             if choice in self.outcomes:
                 return
-            if self.traces >= last:
-                self.dry_run(choice)
-            elif self.bound(choice).bytes <= size:
-                self._refine(choice)
+            if self.bound(choice).bytes <= size and (need := self._need(choice)):
+                self._meet(need if self.traces < last else Need(choice))
             heapq.heappush(queue, (max(size, self.bound(choice).bytes), index))
 
-    def dry_run(self, choice: Choice) -> None:
+    def dry_run(self, choice: Choice, upcoming: Sequence[Need] = ()) -> None:
         try:
-            trace = self._trace(choice)
+            trace = self._trace(Need(choice), upcoming)
         except ShardingError as error:
             self.refusals[choice] = str(error)
             return
         time = time_step(trace, self.study.hardware, self.study.compiled)
         self.outcomes[choice] = Outcome(time, max(map(peak_bytes, (*trace.ranks, *trace.others))), trace)
+        self.bound.learn(choice, trace)
 
-    def _refine(self, choice: Choice) -> bool:
-        """Takes the cheapest next step towards a choice's figures. False if that has settled it."""
-        probes = probes_of(choice)
-        if probes[-1] in self._failed:
-            self.refusals[choice] = self._failed[probes[-1]]
-            return False
+    def _need(self, choice: Choice) -> Need | None:
+        """The cheapest next step towards a choice's figures, or None if one took no trace and is done."""
+        probes = self.bound.probes(choice.merged)
         for probe in probes:
-            if probe not in self.profiles and probe not in self._failed:
-                self._probe(probe)
-                return True
-        if choice.pp > 1 and choice not in self._played:
-            self._played[choice] = self._bounds(choice, played=True)
-            return True
-        self.dry_run(choice)
-        return False
+            if probe in self._failed:  # It does nothing that the plan does not.
+                self.refusals[choice] = self._failed[probe]
+                return None
+            if probe is probes[-1] and self.bound.play(choice):
+                return None
+            if probe not in self.bound:
+                return Need(probe, is_probe=True)
+        return Need(choice)
 
-    def _probe(self, probe: Choice) -> None:
-        study = self.study
+    def _meet(self, need: Need, upcoming: Sequence[Need] = ()) -> None:
+        (self._probe if need.is_probe else self.dry_run)(need.traced, upcoming)
+
+    def _probe(self, probe: Choice, upcoming: Sequence[Need] = ()) -> None:
         try:
-            trace = self._trace(probe)
+            trace = self._trace(Need(probe, is_probe=True), upcoming)
         except ShardingError as error:
             self._failed[probe] = str(error)
             return
         self.tokens = trace.tokens
-        self.profiles[probe] = profile_of(
-            trace, math.ceil(study.rows / probe.ep), study.hardware, study.compiled
-        )
+        self.bound.add(probe, trace)
 
-    def _trace(self, choice: Choice) -> Trace:
+    def _trace(self, need: Need, upcoming: Sequence[Need]) -> Trace:
         self.traces += 1
-        return self._simulator.trace(self.study.plan(choice), device=self.study.hardware.device)
+        return self._tracers.trace(need, upcoming)

@@ -57,7 +57,7 @@ class Candidate:
 
     @cached_property
     def run(self) -> SimulatedRun | None:
-        """Its dry run, which is made now if the search did without it. None if the plan is refused."""
+        """Its dry run, or None if it is refused. If the search did without, it is made now, and may raise."""
         return self.make_run()
 
     def __repr__(self) -> str:
@@ -128,7 +128,7 @@ class SearchResult:
             f"{format_count(len(self.candidates), 'plan')} for {format_count(self.ranks, 'rank')} of "
             f"{self.hardware.name}, with {limit} usable on each"
         ]
-        lines += [f"  {place}. {each}" for place, each in enumerate(ranked[:_SHOWN], 1)] or ["None fits."]
+        lines += [f"  {place}. {each}" for place, each in enumerate(ranked[:_SHOWN])] or ["None fits."]
         rest = Counter(each.verdict for each in self.candidates[min(len(ranked), _SHOWN) :])
         if rest:
             lines.append(f"Others: {', '.join(f'{count:,} {verdict}' for verdict, count in rest.items())}.")

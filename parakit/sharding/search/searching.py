@@ -15,8 +15,8 @@ from parakit.sharding.search.frontier import Frontier
 from parakit.sharding.search.result import SearchResult
 from parakit.sharding.search.space import Sizes, Space
 from parakit.sharding.search.study import Study
+from parakit.sharding.search.tracers import Need, Tracers
 from parakit.sharding.search.verdicts import advice_for, candidates_of
-from parakit.sharding.simulate.simulator import Simulator
 
 Numbers = int | Iterable[int] | None
 AxesWanted = str | Iterable[str] | Mapping[str, Numbers] | None
@@ -36,10 +36,7 @@ def search(
     bar = tqdm(
         desc="Searching", unit=" plans", disable=not progress, delay=1, leave=False, miniters=0, smoothing=0
     )
-    with (
-        bar,
-        Simulator(study.model, study.batch, loss_fn=study.loss_fn, optimizer=study.optimizer) as simulator,
-    ):
+    with bar, contextlib.closing(Tracers(study)) as tracers:
         space = Space(study, wanted, counts)
         if not space.choices and not space.refused:
             which = f" with the axes {axes!r}" if axes else ""
@@ -49,7 +46,7 @@ def search(
                 "global batch, or allow more axes."
             )
         bar.total = len(space.choices)
-        frontier, is_complete = Frontier(study, simulator), False
+        frontier, is_complete = Frontier(study, tracers), False
 
         def report(still_open: int) -> None:
             bar.set_postfix_str(f"{frontier.traces} traces", refresh=False)
@@ -58,7 +55,7 @@ def search(
         with contextlib.suppress(KeyboardInterrupt):
             if keep is None:
                 for done, choice in enumerate(space.choices, 1):
-                    frontier.dry_run(choice)
+                    frontier.dry_run(choice, list(map(Need, space.choices[done : done + 2])))
                     report(len(space.choices) - done)
             else:
                 frontier.find_fastest(space.choices, keep, report)

@@ -11,6 +11,7 @@ from torch import nn
 from parakit.errors import ShardingError
 from parakit.sharding.auto.blocks import repeated_blocks
 from parakit.sharding.plan.patterns import modules_by_name
+from parakit.sharding.plan.pipeline import SCHEDULES
 from parakit.sharding.plan.units import has_forward
 from parakit.sharding.search.choices import ROLES, Choice
 from parakit.sharding.search.study import Study
@@ -87,14 +88,20 @@ class Space:
 
     def _variants(self, mesh: Choice) -> Iterator[Choice]:
         study = self._study
-        rows = math.ceil(study.rows / mesh.shares)
+        rows = mesh.rows_of(study.rows)
         counts = self._microbatches or _part_counts(rows)
         splits = (False, True) if mesh.tp > 1 and study.length >= mesh.tp * mesh.cp else (False,)
         for sequence, count, (schedule, each) in itertools.product(splits, counts, self._cuts(mesh.pp)):
-            if count >= mesh.pp or schedule == "1f1b":  # The others mend bubbles only in a full pipeline.
-                yield mesh._replace(
-                    sequence=sequence, microbatches=count, schedule=schedule, stages_per_rank=each
-                )
+            if mesh.pp > count and schedule != "1f1b":  # The others mend bubbles only in a full pipeline.
+                continue
+            if mesh.pp > 1 and SCHEDULES[schedule].defers_weights and mesh.tp * mesh.cp > 1:
+                continue  # A layer with split activations puts nothing off.
+            choice = mesh._replace(
+                sequence=sequence, microbatches=count, schedule=schedule, stages_per_rank=each
+            )
+            yield choice
+            if mesh.pp == 1 and mesh.shards > 1 and min(count, rows) > 1:
+                yield choice._replace(reduce_once=False)
 
     def _cuts(self, pp: int) -> list[tuple[str, int]]:
         if pp not in self._schedules:

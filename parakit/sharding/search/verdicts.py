@@ -78,16 +78,13 @@ def candidates_of(
 
 def _plan(study: Study | None, choice: Choice) -> ShardingPlan | None:
     try:
-        return study and study.plan(choice)
+        return study.plan(choice) if study else None
     except ShardingError:
         return None
 
 
 def _run(study: Study | None, choice: Choice, outcome: Outcome | None) -> SimulatedRun | None:
-    try:
-        return study and study.dry_run(choice, outcome and outcome.trace)
-    except ShardingError:
-        return None
+    return study.dry_run(choice, outcome.trace if outcome else None) if study else None
 
 
 def _too_large(excess: int, outcome: Outcome | None) -> str:

@@ -12,8 +12,8 @@ import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
@@ -68,14 +68,35 @@ class Simulator:
 
     def trace(self, plan: PlanOptions, device: Device = "cpu", *, shortcuts: bool = True) -> Trace:
         """One steady step. Without `shortcuts` every block and every microbatch runs, to the same result."""
+        self.request(plan, device, shortcuts=shortcuts)
+        return self.reply()
+
+    def request(self, plan: PlanOptions, device: Device = "cpu", *, shortcuts: bool = True) -> Connection:
+        """The first half of `trace`. The connection is readable once `reply` need not wait."""
         request = pack(plan, "the plan"), device, shortcuts
         is_new = self._process is None
-        process = self._process = self._process or _Process()
-        try:
+        self._process = self._process or _Process()
+        with self._talking() as connection:
             if is_new:
-                process.connection.send(self._job)
-            process.connection.send(request)
-            reply = pickle.loads(process.connection.recv_bytes())
+                connection.send(self._job)
+            connection.send(request)
+            return connection
+
+    def reply(self) -> Trace:
+        with self._talking() as connection:
+            reply = pickle.loads(connection.recv_bytes())
+        if isinstance(reply, Failure):
+            if not reply.is_refusal:
+                self.close()  # The step was left halfway.
+            raise reply.as_error()
+        return reply
+
+    @contextmanager
+    def _talking(self) -> Iterator[Connection]:
+        process = self._process
+        assert process is not None
+        try:
+            yield process.connection
         except (EOFError, OSError):
             error = crash_report(process.output())
             self.close()
@@ -83,11 +104,6 @@ class Simulator:
         except BaseException:
             self.close()
             raise
-        if isinstance(reply, Failure):
-            if not reply.is_refusal:
-                self.close()  # The step was left halfway.
-            raise reply.as_error()
-        return reply
 
     def close(self) -> None:
         """Ends the process. A later `trace` starts another."""

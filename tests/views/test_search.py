@@ -71,9 +71,9 @@ def test_a_wrong_selection_is_named_and_changes_nothing(found, selection):
 
 
 def test_opening_and_drawing_start_no_dry_run():
-    found = crowded(300)
+    found = crowded(900)
     for figure in (pk.show(found), pk.explore(found)):
-        assert "300 " in str(figure)
+        assert "900 " in str(figure)
     assert not any("run" in vars(each) for each in found.candidates[-100:])
 
 

@@ -75,7 +75,7 @@ def test_points_lie_by_speed_and_memory_on_their_side_of_the_limit(explore, foun
 
 
 def test_a_filter_zooms_in_on_its_plans(explore):
-    root = explore(crowded(300), details=0)
+    root = explore(crowded(900), details=0)
 
     def spread():
         places = root.locator(".pk-point:not(.pk-bound).pk-fits").evaluate_all(

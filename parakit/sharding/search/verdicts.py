@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 
+import numpy as np
 import torch
 
 from parakit.errors import ShardingError
@@ -19,7 +20,7 @@ from parakit.sharding.search.result import Candidate, Verdict
 from parakit.sharding.search.study import Study
 from parakit.sharding.sharding_plan import ShardingPlan
 from parakit.sharding.simulate.hardware import PRESETS
-from parakit.sharding.simulate.memory import peak_bytes, profile_of
+from parakit.sharding.simulate.memory import MemoryProfile, peak_bytes, profile_of
 from parakit.sharding.simulate.result import SimulatedRun
 from parakit.sharding.simulate.trace import CATEGORIES
 
@@ -124,9 +125,23 @@ def _share(seconds: float, fastest: StepTime) -> str:
     return f"{extra:.0%}" if extra >= 0.095 else f"{extra * 100:.2g}%"
 
 
+def _fullest(outcome: Outcome) -> MemoryProfile:
+    return profile_of(max((*outcome.trace.ranks, *outcome.trace.others), key=peak_bytes))
+
+
+def _further_split(outcome: Outcome, limit: int) -> int | None:
+    """The power of two by which more ranks must divide the state, and the optimizer's temporaries with it."""
+    fullest = _fullest(outcome)
+    sizes = dict(zip(CATEGORIES, fullest.curve.T, strict=True))
+    state = sizes["parameters"] + sizes["gradients"] + sizes["optimizer"]
+    state = state + sizes["temporaries"] * (np.array(fullest.phases) == "optimizer")
+    room = limit - (fullest.curve.sum(axis=1) - state)
+    return 2 ** math.ceil(math.log2((state / room).max())) if room.min() > 0 else None
+
+
 def at_peak(outcome: Outcome) -> Counter[str]:
     """The bytes of each category at the peak of the fullest rank."""
-    fullest = profile_of(max((*outcome.trace.ranks, *outcome.trace.others), key=peak_bytes))
+    fullest = _fullest(outcome)
     return Counter(dict(zip(CATEGORIES, fullest.curve[fullest.peak_index].tolist(), strict=True)))
 
 
@@ -144,10 +159,8 @@ def advice_for(frontier: Frontier) -> tuple[str, ...]:
         f"The smallest plan found, {', '.join(filter(None, [str(choice.mesh), choice.label]))}, needs "
         f"{format_bytes(needed)} ({listed}), and a rank can use {format_bytes(hardware.usable_memory)}."
     ]
-    state = parts["parameters"] + parts["gradients"] + parts["optimizer"]
-    if (room := hardware.usable_memory - (needed - state)) > 0:
-        ranks = study.ranks * 2 ** math.ceil(math.log2(state / room))
-        lines.append(f"Try {ranks:,} ranks, which would split the {format_bytes(state)} of state far enough.")
+    if factor := _further_split(frontier.outcomes[choice], hardware.usable_memory):
+        lines.append(f"Try {study.ranks * factor:,} ranks, which would split the model's state far enough.")
     else:
         lines.append("More ranks help only if they can split the layers or the sequence further.")
     larger = [name for name, preset in PRESETS.items() if preset.usable_memory >= needed]

@@ -57,16 +57,25 @@ CASES = {
     "mlp on cpus": mlp(510, 4, microbatches=(1, 4))._replace(machines=(CPU,)),
     "llama": language_model(cases.llama, tokens(4, 2048), 2, **BFLOAT16),
     "llama in stages": language_model(
-        cases.llama, tokens(16, 2048), 8, 4, axes={"pp": 2, "rep": None, "dp": None, "tp": (1, 2)},
-        microbatches=(2, 4), recompute=None, reduce_dtype=torch.float32, **BFLOAT16,
+        cases.llama,
+        tokens(16, 2048),
+        8,
+        4,
+        axes={"pp": 2, "rep": None, "dp": None, "tp": (1, 2)},
+        microbatches=(2, 4),
+        recompute=None,
+        reduce_dtype=torch.float32,
+        **BFLOAT16,
     ),
     "llama, compiled": language_model(cases.llama, tokens(7, 1024), 2, compiled=True, **_FEW, **BFLOAT16),
     "llama, padded": language_model(cases.llama, padded(8, 4096), 2, **_FEW, **BFLOAT16),
     "llama, half frozen": language_model(half_frozen, tokens(8, 1024), 2, **_FEW, **BFLOAT16),
     "llama, many tokens": language_model(cases.llama, tokens(160, 4096), 2, **_FEW, **BFLOAT16),
-    "mixtral": language_model(cases.mixtral, tokens(8, 1024), 4, microbatches=(1, 2), recompute=None, **BFLOAT16),
+    "mixtral": language_model(
+        cases.mixtral, tokens(8, 1024), 4, microbatches=(1, 2), recompute=None, **BFLOAT16
+    ),
     "gpt2": language_model(cases.gpt2, tokens(8, 1024), 2, **_FEW),
-}  # fmt: skip
+}
 NAMES = [name if name == "mlp" else pytest.param(name, marks=pytest.mark.sweep) for name in CASES]
 _TRACES = {}
 

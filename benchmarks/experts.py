@@ -7,8 +7,6 @@ python -m benchmarks.experts [stacked] [2d] [listed] [bytes] [--steps N] [--widt
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -22,11 +20,12 @@ from torch.distributed.fsdp import fully_shard
 from transformers import MixtralConfig, MixtralForCausalLM
 
 import parakit as pk
+from benchmarks.side_by_side import print_head, print_row, time_in_turns
 from tests.ranks import run_ranks
 
 MESHES = {"stacked": {"ep": 2}, "2d": {"dp": 2, "ep": 2}, "listed": {"ep": 2}}
 VOCABULARY, ROWS_A_STEP, LENGTH, EXPERTS = 2048, 8, 256, 8
-TARGET, BYTES_TARGET = 1.05, 0.5
+BYTES_TARGET = 0.5
 
 
 def mixtral(width: int) -> MixtralForCausalLM:
@@ -129,33 +128,15 @@ def trainer(apply: Callable[..., list[nn.Parameter]], case: str, width: int) -> 
 
 
 def time_steps(case: str, steps: int, width: int) -> list[list[float]]:
-    """Seconds a step, by hand and by plan. The two take turns, and take turns at going first."""
-    trainers = [trainer(apply, case, width) for apply in (by_hand, by_plan)]
-    seconds, losses = [list[float](), list[float]()], [0.0, 0.0]
-    for step in range(2 + steps):
-        for way in (step % 2, 1 - step % 2):
-            dist.barrier()
-            start = time.perf_counter()
-            losses[way] = trainers[way]()
-            dist.barrier()
-            seconds[way].append(time.perf_counter() - start)
-        if abs(losses[0] - losses[1]) > 1e-3:
-            raise RuntimeError(f"The two ways train differently: their losses are {losses}.")
-    return [times[2:] for times in seconds]
+    return time_in_turns([trainer(apply, case, width) for apply in (by_hand, by_plan)], steps)
 
 
 def report_steps(cases: list[str], steps: int, width: int) -> None:
-    print("| A Mixtral step | By hand | parakit | Ratio | Target | |\n|---|---|---|---|---|---|")
+    print_head("A Mixtral step")
     for case in cases:
         mesh = pk.Mesh(MESHES[case])
-        hand, ours = run_ranks(mesh.size, time_steps, case, steps, width, timeout=900)[0]
-        ratio = statistics.median(mine / theirs for theirs, mine in zip(hand, ours, strict=True))
-        print(
-            f"| {mesh}, {'a ModuleList' if case == 'listed' else 'stacked'} | "
-            f"{statistics.median(hand):.3f} s | {statistics.median(ours):.3f} s | {ratio:.3f}× | "
-            f"≤ {TARGET}× | {'met' if ratio <= TARGET else 'missed'} |",
-            flush=True,
-        )
+        seconds = run_ranks(mesh.size, time_steps, case, steps, width, timeout=900)[0]
+        print_row(f"{mesh}, {'a ModuleList' if case == 'listed' else 'stacked'}", *seconds)
 
 
 def expert_bytes(case: str, width: int) -> list[int]:

@@ -8,14 +8,11 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import statistics
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
@@ -32,11 +29,12 @@ from torch.distributed.tensor.parallel import (
 )
 
 import parakit as pk
+from benchmarks.side_by_side import print_head, print_row, time_in_turns
 from benchmarks.training import COLUMNS, ROWS, STYLES, VOCABULARY, Block, Decoder
 from tests.ranks import run_ranks
 
 MESHES = {"sp": {"tp": 2}, "cp": {"cp": 2}, "cp-sp": {"cp": 2, "tp": 2}}
-TARGET, MEMORY_TARGET = 1.05, 0.6
+MEMORY_TARGET = 0.6
 Loss = Callable[[Tensor], Tensor]  # From a batch of tokens to the loss that this rank differentiates.
 
 
@@ -133,36 +131,15 @@ def trainer(
 
 
 def time_steps(axes: dict[str, int], steps: int, length: int) -> list[list[float]]:
-    """Seconds a step, by hand and by plan. The two take turns, and take turns at going first."""
-    trainers = [trainer(by_hand, axes, length), trainer(by_plan, axes, length)]
-    seconds: list[list[float]] = [[], []]
-    for step in range(2 + steps):
-        losses = torch.zeros(2)
-        for index in (0, 1) if step % 2 else (1, 0):
-            dist.barrier()
-            start = time.perf_counter()
-            losses[index] = trainers[index]() / dist.get_world_size()
-            dist.barrier()
-            seconds[index].append(time.perf_counter() - start)
-        dist.all_reduce(losses)
-        if abs(losses[0] - losses[1]) > 1e-3:
-            raise RuntimeError(f"The two ways train differently: their losses are {losses.tolist()}.")
-    return [times[2:] for times in seconds]
+    return time_in_turns([trainer(apply, axes, length) for apply in (by_hand, by_plan)], steps)
 
 
 def report_steps(cases: list[str], steps: int, length: int) -> None:
-    print(f"| A decoder step on {length:,} tokens | By hand | parakit | Ratio | Target | |")
-    print("|---|---|---|---|---|---|")
+    print_head(f"A decoder step on {length:,} tokens")
     for case in cases:
         mesh = pk.Mesh(MESHES[case])
-        hand, ours = run_ranks(mesh.size, time_steps, mesh.axes, steps, length, timeout=900)[0]
-        ratio = statistics.median(mine / theirs for theirs, mine in zip(hand, ours, strict=True))
-        print(
-            f"| {mesh}{', sequence' * ('tp' in mesh.axes)} | {statistics.median(hand):.3f} s | "
-            f"{statistics.median(ours):.3f} s | {ratio:.3f}× | ≤ {TARGET}× | "
-            f"{'met' if ratio <= TARGET else 'missed'} |",
-            flush=True,
-        )
+        seconds = run_ranks(mesh.size, time_steps, mesh.axes, steps, length, timeout=900)[0]
+        print_row(f"{mesh}{', sequence' * ('tp' in mesh.axes)}", *seconds)
 
 
 def activation_bytes(is_split: bool, length: int) -> int:

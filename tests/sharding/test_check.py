@@ -262,6 +262,23 @@ def test_the_picture_names_the_module(found):
     assert f"first at '{MLP}.up'" in str(figure)
 
 
+class LoopsOverASet(nn.Module):
+    """Each copy of this set has the other order."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scales = nn.Linear(2, 2), {7, 15}
+
+    def forward(self, x):
+        return {"loss": sum(self.layer(x * scale) for scale in self.scales).mean()}
+
+
+def test_a_loop_over_a_set_raises_no_alarm(run_ranks):
+    plan = pk.ShardingPlan(pk.Mesh(dp=1), fully_shard="dp")
+    (report,) = run_ranks(1, lambda: pk.check(LoopsOverASet(), plan, torch.ones(3, 2)))
+    assert report.ok, report
+
+
 def test_both_kinds_of_parallelism_at_once(run_ranks):
     def run():
         plan = pk.auto_plan(Model(), pk.Mesh(dp=2, tp=2))

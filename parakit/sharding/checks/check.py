@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -198,9 +199,10 @@ def _check_once(
     with ranks.together():
         whole = reference.settle(batch)
     drawing = whole.drawing
-    sharded, rows, applied = _sharded_step(
-        reference.silence(copy.deepcopy(model)), plan, batch, loss_fn, share, ranks, whole
-    )
+    # A copy of a copy, as the reference runs: each can change the order of a set that the model loops over.
+    model = reference.silence(copy.deepcopy(copy.deepcopy(model)))
+    sharded, rows, applied = _sharded_step(model, plan, batch, loss_fn, share, ranks, whole)
+    del model
     is_split = count_rows(rows) != count_rows(batch)
     dtype = max(ranks.gather(sharded.coarsest_dtype()).values(), key=lambda dtype: torch.finfo(dtype).eps)
 
@@ -215,9 +217,10 @@ def _check_once(
         reduce_dtype = (applied and applied.reduce_dtype) or dtype
         judge = Judge(sharded, whole, own, len(ranks.numbers), dtype, reduce_dtype)
         precision = precision_of(dtype)
-        for draw in range(precision.most_draws):
-            noise = reference.noise(batch, whole, precision.nudge, draw)
-            judge.add_noise(noise, reference.noise(rows, own, precision.nudge, draw) if is_split else noise)
+        draws = [partial(reference.noise, size=precision.nudge, draw=n) for n in range(precision.most_draws)]
+        for measure in (*draws, reference.backward_noise):
+            noise = measure(batch, whole)
+            judge.add_noise(noise, measure(rows, own) if is_split else noise)
             found = judge.comparisons()
             if all(row.verdict != "differs" for row in found.values()):
                 break

@@ -52,7 +52,13 @@ class Reference:
         return trace
 
     def run(
-        self, batch: Any, *, seed: int = 0, nudge: tuple[float, int] | None = None, watch: bool = False
+        self,
+        batch: Any,
+        *,
+        seed: int = 0,
+        nudge: tuple[float, int] | None = None,
+        watch: bool = False,
+        scale: float = 1.0,
     ) -> Trace:
         """One step. `nudge` is a size and a seed, by which every weight moves at random."""
         device = default_device()
@@ -68,7 +74,7 @@ class Reference:
                 weight.addcmul_(
                     weight, torch.empty_like(weight).uniform_(-1, 1, generator=generator), value=nudge[0]
                 )
-        return trace_step(model, batch, self.loss_fn, seed=seed, watch=watch)
+        return trace_step(model, batch, self.loss_fn, seed=seed, watch=watch, scale=scale)
 
     def noise(self, batch: Any, plain: Trace, size: float, draw: int) -> dict[Key, float]:
         """How far each tensor moves when the weights are rounded another way, and all after them too."""
@@ -77,6 +83,20 @@ class Reference:
         return {
             key: relative_error(nudged[key], value) for key, value in plain.values.items() if key in nudged
         }
+
+    def backward_noise(self, batch: Any, plain: Trace) -> dict[Key, float]:
+        """How far gradients move if the loss has another weight, as on a rank or in a microbatch.
+
+        A weight of 2 changes no rounding. What that moves too is a backward pass that is not linear.
+        """
+
+        def errors(scale: float) -> dict[Key, float]:
+            scaled = self.run(batch, scale=scale).values
+            keys = [key for key in plain.values if key.kind.endswith("gradient") and key in scaled]
+            return {key: relative_error(scaled[key].double() / scale, plain.values[key]) for key in keys}
+
+        exact, rounded = errors(2.0), errors(1.3)
+        return {key: error for key, error in rounded.items() if exact.get(key, error) < error / 10}
 
     def _cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         def cast(tensor: Tensor) -> Tensor:

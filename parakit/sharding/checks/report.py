@@ -101,7 +101,7 @@ class CheckReport:
             lines = [
                 f"The sharded model differs {setting}, first {place}.",
                 f"On {format_ranks(row.ranks)}, {row.subject} is off by {row.error:.2g} of its norm, where "
-                f"rounding explains {row.tolerance:.1g}.",
+                f"rounding explains {row.tolerance:.2g}.",
                 row.cause,
                 f"{wrong['output']} of {outputs} and {wrong['gradient']} of {gradients} differ.",
             ]

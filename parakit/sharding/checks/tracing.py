@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -75,10 +76,12 @@ def trace_step(
     seed: int = 0,
     watch: bool = False,
     plain: Trace | None = None,
+    scale: float = 1.0,
 ) -> Trace:
     """A step on all rows at once. Names are those within `named`, if the model is a wrapper around that.
 
-    `watch` fills `drawing`. A pipeline numbers its calls after those of the `plain` model.
+    `watch` fills `drawing`. A pipeline numbers its calls after those of the `plain` model. All gradients
+    are multiplied by `scale`.
     """
     named = model if named is None else named
     modules = {plain_name(name): module for name, module in named.named_modules()}
@@ -90,7 +93,7 @@ def trace_step(
                 start = partial(recorder.start, name)
                 stack.enter_context(module.register_forward_pre_hook(start, prepend=True, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(recorder.finish))
-        results = step_results(model, batch, loss_fn, named, seed=seed, microbatches=1)
+        results = step_results(model, batch, loss_fn, named, seed=seed, microbatches=1, scale=scale)
     recorder.trace.values.update(results)
     return recorder.trace
 
@@ -103,12 +106,14 @@ def step_results(
     *,
     seed: int = 0,
     microbatches: int | None = None,
+    scale: float = 1.0,
 ) -> dict[Key, Tensor]:
     """The loss and the gradients of a step."""
     batch = apply_to_tensors(lambda tensor: tensor.detach().to(default_device(), copy=True), batch)
+    scaler: Any = None if scale == 1 else SimpleNamespace(scale=lambda loss: loss * scale)
     # A compiled graph has no place for hooks.
     with randomness.seeded(seed), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
-        loss = forward_backward(model, batch, loss_fn, microbatches=microbatches)
+        loss = forward_backward(model, batch, loss_fn, microbatches=microbatches, grad_scaler=scaler)
     return {LOSS: whole_value(loss), **parameter_values(named, "gradient")}
 
 

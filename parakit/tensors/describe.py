@@ -72,6 +72,8 @@ def local_pieces(tensor: Any) -> Pieces:
     if not isinstance(tensor, DTensor):
         return [(Box.whole(local.shape), local)] if local.numel() else []
     held = _describe(tensor)
+    if not tensor.ndim and not held.boxes:  # Torch keeps a zero on the ranks outside its mesh.
+        return []
     _check_shape(local, held.local_shape, held.spec)
     if len(held.boxes) == 1:
         return [(box, local) for box in held.boxes]

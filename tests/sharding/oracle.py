@@ -53,7 +53,8 @@ def assert_near(found, expected, tolerance, what):
 def assert_piece(found, whole, spec, tolerance, what, floor=1e-2):
     """Checks that this rank holds the box of `whole` that the spec gives it."""
     boxes = spec.boxes(dist.get_rank())
-    assert local(found).numel() == sum(box.numel for box in boxes), what
+    # Of a 0-d tensor torch keeps a zero on the ranks outside its mesh.
+    assert not whole.ndim or local(found).numel() == sum(box.numel for box in boxes), what
     for box in boxes:
         size = max(whole.detach().abs().max().item(), floor)
         assert local(found).shape == box.sizes, what

@@ -168,7 +168,7 @@ def test_the_users_options_and_styles_win():
     [
         (pk.Mesh(data=2), {}, "dp='data'"),
         (TP, {"dp": "x"}, "no axis 'x'"),
-        (TP, {"dp": "tp", "tp": "tp"}, "one axis twice"),
+        (TP, {"dp": "tp", "tp": "tp"}, "cannot have the roles dp and tp"),
         (TP, {"unit": 3}, "no option 'unit'"),
         (TP, {"styles": {"nothing": pk.Colwise("tp")}}, "matches no module"),
         (2, {}, "pk.Mesh"),

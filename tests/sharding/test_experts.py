@@ -28,6 +28,11 @@ def trains_by_plan(loop, mesh, **options):
     trains(loop, ShardingPlan(mesh, SPREAD, **options))
 
 
+def spreads_along(axes, mesh, **options):
+    run = Run(partial(Network, "stacked", balance=1.0), mesh, lambda n: rows(n).repeat(1, 3, 1), **options)
+    assert run.train(2).plan.styles["*.experts"] == Expertwise(axes)
+
+
 def holds_only_its_own(loop, mesh, share):
     model = Run(partial(Network, loop), mesh).model
     sizes = [
@@ -165,6 +170,7 @@ def takes_any_arguments():
     calls = torch.tensor(float(sum(local(buffer).sum() for buffer in run.model.buffers())))
     dist.all_reduce(calls)
     assert calls == 10
+    torch.testing.assert_close(pk.full_parameters(run.model), dict(run.oracle.named_parameters()))
 
 
 def refuses_a_call_from_outside():
@@ -246,6 +252,10 @@ CASES = {
     "choices beyond the last expert": partial(trains, "stacked", model={"extra": 2}),
     "a sequence too short to split": partial(
         trains, "stacked", Mesh(ep=2, cp=2), batch=lambda n: rows(n)[:, :1]
+    ),
+    "along cp, without ep": partial(spreads_along, "cp", Mesh(dp=2, cp=2)),
+    "along cp and the sequence, without ep": partial(
+        spreads_along, ("cp", "tp"), Mesh(cp=2, tp=2), sequence="tp"
     ),
     "one batch for all ranks": partial(trains_by_plan, "stacked", Mesh(ep=4)),
     "two lists, any arguments": takes_any_arguments,

@@ -61,7 +61,7 @@ def auto_plan(
         return applied
     roles = assign_roles(mesh, {"dp": dp, "rep": rep, "tp": tp, "cp": cp, "pp": pp, "ep": ep}, options)
     declared = _declared_groups(model, roles["tp"]) if roles["tp"] else []
-    return plan_for(model, mesh, roles, declared, _declared_experts(model) if roles["ep"] else (), options)
+    return plan_for(model, mesh, roles, declared, _declared_experts(model), options)
 
 
 def _declared_experts(model: nn.Module) -> set[str]:

@@ -17,7 +17,9 @@ from parakit.sharding.auto.blocks import odd_dtypes, repeated_blocks, unit_rule
 from parakit.sharding.auto.experts import find_experts
 from parakit.sharding.auto.layers import Group, base_layer, pairs, parents, splittable_layers, vocabularies
 from parakit.sharding.auto.roles import role_options
+from parakit.sharding.plan.expert_kinds import is_stacked
 from parakit.sharding.plan.patterns import modules_by_name, parameters_by_name, select
+from parakit.sharding.plan.sequences import splitting_axes
 from parakit.sharding.plan.styles import Expertwise
 from parakit.sharding.sharding_plan import ShardingPlan
 
@@ -40,9 +42,8 @@ def plan_for(
     data = role_options(mesh, roles, options)
     if data["fully_shard"] or data["replicate"] or options.get("fully_shard") or options.get("replicate"):
         data["units"] = unit_rule(modules, blocks)
-    plan, notes = ShardingPlan(mesh, **{**data, **options}), list[str]()
-    if roles["ep"] is not None and mesh.axis_size(roles["ep"]) > 1:
-        plan, notes = _with_experts(plan, model, roles, find_experts(modules, declared_experts))
+    plan = ShardingPlan(mesh, **{**data, **options})
+    plan, notes = _with_found_experts(plan, model, roles, declared_experts)
     experts = _within_experts(plan, modules)
     plan = _with_one_dtype_a_unit(plan, model, experts)
     explained: set[str] | None = None
@@ -60,13 +61,27 @@ def plan_for(
     return replace(plan, notes=(*plan.notes, *notes))
 
 
-def _with_experts(
-    plan: ShardingPlan, model: nn.Module, roles: Mapping[str, str | None], found: Mapping[str, nn.Module]
+def _with_found_experts(
+    plan: ShardingPlan, model: nn.Module, roles: Mapping[str, str | None], declared: Collection[str]
 ) -> tuple[ShardingPlan, list[str]]:
-    """Spreads each kind of experts over the tensor axis too where it can, so that no rank has a copy."""
-    ep, tp, modules = roles["ep"], roles["tp"], modules_by_name(model)
-    assert ep is not None
-    choices = [Expertwise((ep, tp))] if tp is not None and plan.mesh.axis_size(tp) > 1 else []
+    ep, tp = (roles[role] if plan.mesh.axis_size(roles[role]) > 1 else None for role in ("ep", "tp"))
+    if ep is None and not (axes := tuple(filter(None, splitting_axes(plan)))):
+        return plan, []
+    found = find_experts(modules_by_name(model), declared)
+    if ep is None:  # Whole experts would make the ranks gather the sequence, and each compute all tokens.
+        stacked = {name: module for name, module in found.items() if is_stacked(module)}
+        return _with_experts(plan, model, [axes, *axes], stacked)[0], []
+    plan, notes = _with_experts(plan, model, [ep] if tp is None else [(ep, tp), ep], found)
+    if not notes and not any(isinstance(style, Expertwise) for style in plan.styles.values()):
+        notes.append(f"Found no experts, so {ep!r} is one more axis of FSDP. Name them with pk.Expertwise.")
+    return plan, notes
+
+
+def _with_experts(
+    plan: ShardingPlan, model: nn.Module, choices: list[Any], found: Mapping[str, nn.Module]
+) -> tuple[ShardingPlan, list[str]]:
+    """Spreads each kind of experts over the first of these axes, or tuples of axes, that it can take."""
+    modules = modules_by_name(model)
     named = {name for pattern in plan.styles for name in select(pattern, modules)}
     kinds: dict[tuple[str, int], list[str]] = {}
     for name, module in found.items():
@@ -76,15 +91,13 @@ def _with_experts(
     # The experts alone are on trial here: the layers that other options need are not split yet.
     trial = ShardingPlan(plan.mesh, batch=plan.batch_axes)
     for names in kinds.values():
-        for style in (*choices, Expertwise(ep)):
+        for style in map(Expertwise, choices):
             styles = _as_patterns(dict.fromkeys(names, style), modules)
             if not (reason := _refusal(replace(trial, styles={**styles, **given}), model)):
                 given = {**styles, **given}
                 break
         else:
             notes.append(f"Left {_listed(names)} to FSDP. {reason}")
-    if not notes and not any(isinstance(style, Expertwise) for style in given.values()):
-        notes.append(f"Found no experts, so {ep!r} is one more axis of FSDP. Name them with pk.Expertwise.")
     return replace(plan, styles=given), notes
 
 

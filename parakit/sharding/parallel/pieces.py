@@ -16,7 +16,7 @@ def laid_out_like(model: Tensor, local: Tensor) -> Tensor:
     if not isinstance(model, DTensor):
         return local
     if model.device_mesh.get_coordinate() is None:  # There torch would give a 0-d tensor the shape (0,).
-        return with_piece(model, local)
+        return with_piece(model, local.new_empty(0))
     return DTensor.from_local(
         local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
     )

@@ -16,6 +16,7 @@ from parakit.sharding.plan.adapters import adapter_halves, wrapped_layers
 from parakit.sharding.plan.applied import plan_of
 from parakit.sharding.plan.blocks import activation_rules
 from parakit.sharding.plan.data_meshes import data_mesh
+from parakit.sharding.plan.expert_kinds import is_stacked
 from parakit.sharding.plan.experts import expert_layers, join_expert_units, lift_recomputed, place_experts
 from parakit.sharding.plan.layers import is_table
 from parakit.sharding.plan.options import PlanOptions
@@ -24,7 +25,7 @@ from parakit.sharding.plan.placing import Placing
 from parakit.sharding.plan.resolved import Resolved
 from parakit.sharding.plan.rules import LayerRule, Rules
 from parakit.sharding.plan.stages import place_stages
-from parakit.sharding.plan.styles import Colwise, Rowwise, Style, Vocabulary
+from parakit.sharding.plan.styles import Colwise, Expertwise, Rowwise, Style, Vocabulary
 from parakit.sharding.plan.units import ModuleRule, find_units, has_forward, own_tensors, select_modules
 from parakit.tensors.describe import is_distributed
 
@@ -163,7 +164,8 @@ def _apply_styles(
     plan: PlanOptions, names: dict[nn.Module, str], styles: dict[nn.Module, Style], tensors: list[Placing]
 ) -> None:
     for module, style in styles.items():
-        if plan.context in style.axes(plan.mesh) and plan.mesh.axis_size(plan.context) > 1:
+        is_along_context = plan.context in style.axes(plan.mesh) and plan.mesh.axis_size(plan.context) > 1
+        if is_along_context and not (isinstance(style, Expertwise) and is_stacked(module)):
             raise ShardingError(
                 f"Cannot give {names[module]!r} {style}: the ranks along context={plan.context!r} hold "
                 "different tokens of a sequence. Split it along another axis, or leave it to fully_shard."

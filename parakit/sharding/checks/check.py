@@ -217,7 +217,9 @@ def _check_once(
         reduce_dtype = (applied and applied.reduce_dtype) or dtype
         judge = Judge(sharded, whole, own, len(ranks.numbers), dtype, reduce_dtype)
         precision = precision_of(dtype)
-        draws = [partial(reference.noise, size=precision.nudge, draw=n) for n in range(precision.most_draws)]
+        draws: list[Callable[[Any, Trace], dict[Key, float]]] = [
+            partial(reference.noise, size=precision.nudge, draw=n) for n in range(precision.most_draws)
+        ]
         for measure in (*draws, reference.backward_noise):
             noise = measure(batch, whole)
             judge.add_noise(noise, measure(rows, own) if is_split else noise)

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from parakit.errors import ShardingError
 from parakit.geometry.mesh import Mesh
 from parakit.sharding.plan.batches import part_of, place_along, take_rows
-from parakit.sharding.sharding_plan import ShardingPlan
+from parakit.sharding.plan.options import PlanOptions
 from parakit.tensors.compat.loaders import LoaderRun
 from parakit.tensors.nested import tensors_in
 
@@ -44,7 +44,7 @@ class Sampler:
     def __init__(
         self,
         dataset: Sized,
-        plan: ShardingPlan | Mesh,
+        plan: PlanOptions | Mesh,
         batch_size: int,
         *,
         shuffle: bool = True,
@@ -56,7 +56,7 @@ class Sampler:
                 f"Sampler needs a dataset with a length and indices, not a {type(dataset).__name__}. For a "
                 "stream, read each global batch on every rank and take plan.share(batch)."
             )
-        if not isinstance(plan, ShardingPlan | Mesh):
+        if not isinstance(plan, PlanOptions | Mesh):
             raise ShardingError(f"Sampler takes a dataset and then a ShardingPlan or a Mesh, not {plan!r}.")
         if not isinstance(batch_size, int) or batch_size < 1:
             raise ShardingError(

@@ -69,13 +69,13 @@ def forward_backward(
     peers, runner = peers_of(model), _pipeline_of(model)
     parts = parts_of(batch, count, peers)
     passes = _Passes(model, batch, loss_fn, peers, StepMeans(peers.group, len(parts)), grad_scaler, runner)
-    is_apart = torch.is_grad_enabled() and (len(parts) > 1 or runner is not None)
-    with _gradients_apart(model) if is_apart else nullcontext([]) as params:
+    with ExitStack() as stack:
+        is_apart = torch.is_grad_enabled() and (len(parts) > 1 or runner is not None)
+        params = stack.enter_context(_gradients_apart(model)) if is_apart else []
         run = partial(passes.in_turn if runner is None else passes.in_stages, reduce_once=reduce_once)
         outcome = with_global_means(model, parts, passes.means, params, run, passes.counts)
-        for param in params if outcome.correction is not None else ():
-            if param.grad is not None and (grad := local_tensor(param.grad)).numel():
-                grad.mul_(outcome.correction)
+        if outcome.correction is not None:
+            _scale_gradients(params, outcome.correction)
     return (outcome.loss, outcome.total) if return_count else outcome.loss
 
 
@@ -147,6 +147,12 @@ class _Passes:
         self.means.start_pass()
         self._weighing = _Weighing(model, parts, loss_fn, self.peers, self.scaler, self.means)
         return self._weighing
+
+
+def _scale_gradients(params: list[Tensor], factor: Tensor) -> None:
+    for param in params:
+        if param.grad is not None and (grad := local_tensor(param.grad)).numel():
+            grad.mul_(factor)
 
 
 @contextmanager

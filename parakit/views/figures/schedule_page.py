@@ -80,9 +80,7 @@ def _timeline(schedule: Schedule, timing: Timing, names: Sequence[str]) -> Timel
     }
     numbers, key = {kind: number for number, kind in enumerate(kinds)}, list(kinds.items())
     if any(places.values()):
-        key += [
-            (f"{kind}, next stage", to_hex([0.5 + c / 2 for c in to_rgb(colour)])) for kind, colour in key
-        ]
+        key += [(f"{kind}, next stage", _paler(colour)) for kind, colour in key]
     lanes = [
         [
             Bar(s.start, s.end, numbers[s.kind] + places[s.stage] % 2 * len(kinds), s.kind, str(s.microbatch))
@@ -125,3 +123,8 @@ def _draw_rows(sheet: Sheet, y: float, rows: Sequence[tuple[str, str, int, str]]
         y += _ROW
         sheet.text(MARGIN, y, f"… and {format_count(len(rows) - _MOST_ROWS, 'other')}", size=7, colour=MUTED)
     return y + 4
+
+
+def _paler(colour: str) -> str:
+    red, green, blue = (0.5 + part / 2 for part in to_rgb(colour))
+    return to_hex((red, green, blue))

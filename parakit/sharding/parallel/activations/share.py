@@ -40,8 +40,8 @@ class Piece(NamedTuple):
 
     def as_share(self, order: Sequence[int] | None = None) -> Share:
         """Dense, with its dims in this order in memory, outermost first."""
-        local, dim = self.local, self.cut.dim
-        local = local.as_share(order) if isinstance(local, Piece) else in_order(local, order)
+        inner, dim = self.local, self.cut.dim
+        local: Any = inner.as_share(order) if isinstance(inner, Piece) else in_order(inner, order)
         shape = (*local.shape[:dim], self.size, *local.shape[dim + 1 :])
         return Share(local, self.cut, shape, dense_strides(shape, order), 0, self.is_private)
 

@@ -102,7 +102,7 @@ class RowLayout:
 
 def bare_rows(x: Tensor) -> tuple[Tensor, RowLayout]:
     """This rank's positions of any tensor, plain and with all their features. Do not write to them."""
-    levels = []
+    levels: list[Dealt | None] = []
     for kind in (ContextTensor, SplitTensor):
         if (cut := _row_cut(x, kind)) is None:
             levels.append(None)

@@ -67,7 +67,7 @@ def _make_unit(unit: nn.Module, members: list[Placed], plan: PlanOptions, *, cas
     for placed in members:
         _move_to(mesh, placed)
     dims = {p.current(): dim for p in members for dim, axes in enumerate(p.layout.dims) if data.shard in axes}
-    options = {"shard_placement_fn": lambda param: Shard(dims[param])} if any(dims.values()) else {}
+    options: Any = {"shard_placement_fn": lambda param: Shard(dims[param])} if any(dims.values()) else {}
     (replicate_unit if data.shard is None else fully_shard)(
         unit,
         mesh=device_mesh(mesh, data.axes),

@@ -34,7 +34,7 @@ _NO_PLAN = PlanOptions(Mesh(rank=1))
 def balance_globally(resolved: Resolved) -> None:
     """Has each transformers model within this one compute its load-balancing loss over all ranks' tokens."""
     for module in resolved.names:
-        if spaces := _namespaces(type(module)):
+        if spaces := _namespaces_of(module):
             wrap_forward(module, partial(_with_global_loss, spaces, resolved.plan))
 
 
@@ -43,9 +43,14 @@ def balancing_unplanned(model: nn.Module) -> Iterator[None]:
     """The same within a step, for a model that is plain, or that torch itself has sharded."""
     with ExitStack() as stack:
         for module in model.modules():
-            if (spaces := _namespaces(type(module))) and plan_of(module) is None:
+            if (spaces := _namespaces_of(module)) and plan_of(module) is None:
                 stack.callback(_swap, spaces, _swap_in(spaces, _NO_PLAN))
         yield
+
+
+def _namespaces_of(module: nn.Module) -> list[dict[str, Any]]:
+    kind: type = type(module)
+    return _namespaces(kind)
 
 
 @lru_cache(1024)  # Bounded, since FSDP and peft make classes as they go.

@@ -16,9 +16,9 @@ def _states() -> bytes:
 
 
 def _set(states: bytes) -> None:
-    python, (kind, key, *rest) = pickle.loads(states)
+    python, (kind, key, place, has_normal, normal) = pickle.loads(states)
     random.setstate(python)
-    np.random.set_state((kind, np.frombuffer(key, np.uint32), *rest))
+    np.random.set_state((kind, np.frombuffer(key, np.uint32), place, has_normal, normal))
 
 
 class Draws:

@@ -40,7 +40,7 @@ class Change(NamedTuple):
 
     def apply(self) -> Callable[[], None]:
         """Makes the change, and returns what takes it back unless it has been overwritten."""
-        target = _Cell(self.container) if isinstance(self.container, CellType) else self.container
+        target: Any = _Cell(self.container) if isinstance(self.container, CellType) else self.container
         if isinstance(self.added, list):
             dropped = [target.pop() for _ in range(min(self.removed, len(target)))][::-1]
             start = len(target)

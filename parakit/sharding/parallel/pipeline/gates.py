@@ -16,7 +16,8 @@ _ATTRIBUTE = "_parakit_gate"
 
 def set_gate(module: nn.Module, gate: Gate) -> None:
     """From now on a call of the module is `gate(its call until now, args, kwargs)`."""
-    module.__class__ = _gated(type(module))
+    kind: type = type(module)
+    module.__class__ = _gated(kind)
     vars(module)[_ATTRIBUTE] = gate
 
 

@@ -73,7 +73,8 @@ class _Unpickler(pickle.Unpickler):
 @cache
 def _is_importable(kind: type) -> bool:
     parts = kind.__qualname__.split(".")
-    found = reduce(lambda scope, name: getattr(scope, name, None), parts, sys.modules.get(kind.__module__))
+    module: object = sys.modules.get(kind.__module__)
+    found = reduce(lambda scope, name: getattr(scope, name, None), parts, module)
     return found is kind or kind.__module__ == "builtins"
 
 

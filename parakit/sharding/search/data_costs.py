@@ -69,7 +69,8 @@ def _data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardw
     alone = base.optimizer_seconds * trained / parts
     totals = np.array([holder.total for holder in holders]) * used[:, None] / split
     updating = outline.gradient_bytes * trained / parts
-    gradients = totals[:, 1] if is_fsdp and choice.reduce_once else updating
+    whole = totals[:, 1] if is_fsdp else np.minimum(totals[:, 1], updating)
+    gradients = whole if choice.reduce_once else updating
     reductions = 1 if choice.reduce_once else choice.microbatches
     first = copying = reducing = before = during = 0.0
     if choice.pp > 1:

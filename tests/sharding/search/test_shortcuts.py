@@ -54,7 +54,7 @@ _FEW = {"recompute": None, "microbatches": (1, 4)}
 CASES = {
     "mlp": mlp(16384, 2, microbatches=(1, 4), **BFLOAT16),
     "mlp on 4 ranks": mlp(16384, 4, 4, microbatches=(1, 2, 8)),
-    "mlp on cpus": mlp(510, 4, microbatches=(1, 4))._replace(machines=(CPU,)),
+    "mlp on cpus": mlp(16382, 4, microbatches=(1, 4))._replace(machines=(CPU,)),
     "llama": language_model(cases.llama, tokens(4, 2048), 2, **BFLOAT16),
     "llama in stages": language_model(
         cases.llama,

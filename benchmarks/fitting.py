@@ -1,4 +1,4 @@
-"""How long a dry run and a search take, and how near a predicted step comes to a real one."""
+"""How long a dry run and a search take."""
 
 import argparse
 import subprocess
@@ -9,7 +9,6 @@ import psutil
 import torch
 
 import parakit as pk
-from benchmarks import cpu_steps, published_steps
 from benchmarks.published_steps import llama, tokens
 
 # The model, the ranks, the rows of 8,192 tokens, and the target in seconds.
@@ -66,9 +65,6 @@ def main() -> None:
             f"| {outcome} | ≤ {target} s and 2 GB: {verdict} |",
             flush=True,
         )
-    for part in (cpu_steps, published_steps):
-        print()
-        part.main()
 
 
 if __name__ == "__main__":

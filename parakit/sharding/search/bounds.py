@@ -86,8 +86,7 @@ class Bounds:
         key = merged, known, merged in self._played
         if (part := self._model_parts.get(key)) is None:
             part = self._model_parts[key] = self._model_part(*key)
-        base, rows = self._profiles[self.base], choice.rows_of(study.rows)
-        data = data_costs(choice, study.outline(choice), base, study.hardware, rows)
+        data = data_costs(choice, study.outline(choice), self._profiles[self.base], study)
         ends = part.ends if choice.reduce_once else part.ends - part.summing
         if (seen := self._seen.get((merged, choice.shards > 1))) is not None:
             ends = np.maximum(ends, seen)
@@ -149,7 +148,10 @@ class Bounds:
                 share *= _LINEAR * is_large(profile.rows, self._study)
             is_alike = share == 1 and _splitting(probe) == _splitting(choice)
             lasting = 1.0 if is_alike else _LASTING
-            calls = lasting * (probe.ep == choice.ep)  # Each rank runs the kernels of its own experts only.
+            # Each rank runs the kernels of its own experts only.
+            calls = lasting * all(
+                getattr(probe, a) == getattr(choice, a) for a in ("ep", *self._study.expert_axes)
+            )
             for side in range(2):
                 device = [
                     (one.products + one.elementwise * lasting + one.copies * is_alike) * share

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from parakit.sharding.search.choices import Choice
 from parakit.sharding.search.outlines import Holder, Outline, Size
 from parakit.sharding.search.profiles import Profile
+from parakit.sharding.search.study import Study
 from parakit.sharding.simulate.constants import MEMORY_SHARE
 from parakit.sharding.simulate.hardware import Hardware
 from parakit.sharding.simulate.links import collective_seconds
@@ -46,15 +48,17 @@ class DataCosts:
         return float((self.state + np.maximum(passing, self.updating)).max())
 
 
-def data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardware, rows: int) -> DataCosts:
-    """`base` is the probe of the whole model on one rank, and `rows` are those of one rank."""
-    count = 1 if choice.pp > 1 else min(choice.microbatches, rows)
+def data_costs(choice: Choice, outline: Outline, base: Profile, study: Study) -> DataCosts:
+    """`base` is the probe of the whole model on one rank."""
+    count = 1 if choice.pp > 1 else min(choice.microbatches, choice.rows_of(study.rows))
     plain = choice._replace(sequence=False, recompute=(), microbatches=count)
-    return _data_costs(plain, outline, base, hardware)
+    return _data_costs(plain, outline, base, study.hardware, ("ep", *study.expert_axes))
 
 
 @functools.lru_cache(maxsize=2**15)
-def _data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardware) -> DataCosts:
+def _data_costs(
+    choice: Choice, outline: Outline, base: Profile, hardware: Hardware, spreading: tuple[str, ...]
+) -> DataCosts:
     holders, parts = outline.holders, choice.shards * choice.tp
     stored, trained = (np.array([getattr(h, name) for h in holders]) for name in ("stored", "trained"))
     # Parameters that the step does not use get no gradient. Any position may be the one that holds them.
@@ -62,10 +66,10 @@ def _data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardw
     used = np.maximum(0, 1 - unused / np.maximum(trained, 1e-30))
     trained = trained * used
     state = (base.held["parameters"] * stored + base.held["optimizer"] * trained) / parts
-    links = _Links(choice, hardware)
+    links = _Links(choice, hardware, spreading)
     is_fsdp, is_gpu = choice.shards > 1, hardware.device == "cuda"
     bandwidth = hardware.memory_bandwidth * (MEMORY_SHARE if is_gpu else 1)
-    split = choice.tp * choice.ep
+    split = links.split
     alone = base.optimizer_seconds * trained / parts
     totals = np.array([holder.total for holder in holders]) * used[:, None] / split
     updating = outline.gradient_bytes * trained / parts
@@ -97,12 +101,14 @@ def _data_costs(choice: Choice, outline: Outline, base: Profile, hardware: Hardw
 
 
 class _Links:
-    """The collectives of a unit. Experts have fewer ranks to share with, so under ep the cheaper counts."""
+    """The collectives of a unit. Experts have fewer ranks to share with, so the cheapest counts."""
 
-    def __init__(self, choice: Choice, hardware: Hardware) -> None:
+    def __init__(self, choice: Choice, hardware: Hardware, spreading: tuple[str, ...]) -> None:
         self._choice, self._hardware = choice, hardware
         sharded = tuple(axis for axis in ("dp", "ep", "cp") if getattr(choice, axis) > 1)
-        self._groups = {sharded, tuple(axis for axis in sharded if axis != "ep")}
+        self._groups = {sharded, tuple(axis for axis in sharded if axis not in spreading)}
+        self._groups.add(tuple(axis for axis in sharded if axis != "ep"))
+        self.split: int = choice.tp * math.prod(getattr(choice, axis) for axis in set(spreading))
 
     def gather(self, unit: Size) -> float:
         return self._sharded("all_gather", unit.parameters)
@@ -118,7 +124,7 @@ class _Links:
         return max(scattering, replicating) if self._hardware.device == "cuda" else scattering + replicating
 
     def _sharded(self, operation: str, size: int) -> float:
-        mesh, share = self._choice.mesh, size / self._choice.tp / self._choice.ep
+        mesh, share = self._choice.mesh, size / self.split
         times = (collective_seconds(operation, share, mesh, axes, self._hardware) for axes in self._groups)
         return min(times) if size else 0.0
 

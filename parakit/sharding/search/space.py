@@ -70,12 +70,12 @@ class Space:
             try:
                 plan = study.plan(alone)
             except ShardingError as error:
-                if role == "ep" and not _has_experts(study.model):
+                if role == "ep" and not study.expert_axes:
                     break
                 self.refused[example] = str(error)
                 continue
             split = sum(layer.style is not None for layer in plan.resolve(study.model).layers)
-            if role == "ep" and not split and not _has_experts(study.model):
+            if role == "ep" and not split and not study.expert_axes:
                 break
             if role in ("tp", "ep") and (not split or (split < most_split and size > beyond)):
                 self.refused[example] = next(iter(plan.notes), f"Nothing is split along {role!r}.")
@@ -146,7 +146,3 @@ def _recompute_rules(blocks: Mapping[str, nn.Module]) -> list[tuple[type[nn.Modu
     inner = [(kind,) for kind in sorted(sizes, key=lambda kind: -sizes[kind])[:2]]
     whole = tuple(sorted({type(block) for block in blocks.values()}, key=lambda kind: kind.__name__))
     return list(dict.fromkeys([(), *inner, whole]))
-
-
-def _has_experts(model: nn.Module) -> bool:
-    return any("expert" in name.lower() for name, _ in model.named_modules())

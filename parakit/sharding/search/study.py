@@ -54,6 +54,12 @@ class Study:
         first = next(tensor for tensor in tensors_in(self.batch) if tensor.ndim)
         return first.shape[1] if first.ndim == (3 if first.is_floating_point() else 2) else 1
 
+    @cached_property
+    def expert_axes(self) -> tuple[str, ...]:
+        """Those along which a plan may spread experts. A model without any has none."""
+        has_experts = any("expert" in name.lower() for name, _ in self.model.named_modules())
+        return ("ep", "cp") if has_experts else ()
+
     def options_of(self, choice: Choice) -> dict[str, Any]:
         return {**choice.options, **self.options}
 

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import parakit as pk
 from tests.ranks import run_ranks
 
-RANKS, STEPS = 2, 9
+RANKS, STEPS = 2, 7
 
 
 class Workload(NamedTuple):
@@ -44,7 +44,8 @@ def mlp() -> Workload:
     return Workload(nn.Sequential(*blocks), torch.randn(1024, 512), lambda y, _: y.square().mean())
 
 
-_WIDE, _NARROW = partial(llama, 512, 8, 256), partial(llama, 256, 8, 128)
+_WIDE, _NARROW = partial(llama, 512, 8, 128), partial(llama, 256, 8, 128)
+_TINY = partial(llama, 128, 4, 64)
 CASES: dict[str, tuple[Callable[[], Workload], str, dict[str, Any]]] = {
     **{f"Llama, width 512, {axis}": (_WIDE, axis, {}) for axis in ("dp", "rep", "tp", "cp")},
     "Llama, width 512, tp, sequence": (_WIDE, "tp", {"sequence": "tp"}),
@@ -53,6 +54,8 @@ CASES: dict[str, tuple[Callable[[], Workload], str, dict[str, Any]]] = {
     "Llama, width 512, dp, 4 microbatches": (_WIDE, "dp", {"microbatches": 4}),
     "Llama, width 512, dp, bfloat16": (_WIDE, "dp", {"param_dtype": torch.bfloat16}),
     **{f"Llama, width 256, {axis}": (_NARROW, axis, {}) for axis in ("dp", "rep", "tp")},
+    **{f"Llama, width 128, {axis}": (_TINY, axis, {}) for axis in ("dp", "rep", "tp")},
+    "Llama, width 128, pp": (_TINY, "pp", {"microbatches": 2}),
     "Llama, width 256, 2,048 long, cp": (partial(llama, 256, 1, 2048), "cp", {}),
     **{f"GPT-2, {axis}": (gpt2, axis, {}) for axis in ("dp", "tp")},
     **{f"MLP, {axis}": (mlp, axis, {}) for axis in ("dp", "rep", "tp")},
@@ -66,22 +69,27 @@ def set_up(name: str) -> tuple[Workload, pk.ShardingPlan]:
     return work, pk.auto_plan(work.model, pk.Mesh({axis: RANKS}), **options)
 
 
-def step_seconds(name: str) -> float:
+def timed_step(name: str) -> Callable[[], float]:
     (model, batch, loss_fn), plan = set_up(name)
     pk.shard(model, plan)
-    optimizer, mine, times = torch.optim.AdamW(model.parameters()), plan.share(batch), []
-    for _ in range(2 + STEPS):
+    optimizer, mine = torch.optim.AdamW(model.parameters()), plan.share(batch)
+
+    def step() -> float:
         dist.barrier()
         start = time.perf_counter()
         pk.forward_backward(model, mine, loss_fn)
         optimizer.step()
         optimizer.zero_grad()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[2:])
+        return time.perf_counter() - start
+
+    return step
 
 
 def on_rank() -> tuple[pk.Hardware, dict[str, float]]:
-    return pk.Hardware.measure(), {name: step_seconds(name) for name in CASES}
+    """The cases take turns, so that a slow spell of the machine spoils no median."""
+    steps = {name: timed_step(name) for name in CASES}
+    rounds = [{name: step() for name, step in steps.items()} for _ in range(1 + STEPS)][1:]
+    return pk.Hardware.measure(), {name: statistics.median(each[name] for each in rounds) for name in CASES}
 
 
 def main() -> None:

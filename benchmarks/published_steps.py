@@ -161,14 +161,17 @@ def mosaic(
 
 
 def llama_3_paper() -> Row:
-    """From 430 TFLOP/s a GPU, at 6 FLOPs a parameter and token, plus causal attention's."""
+    """From 430 TFLOP/s a GPU, at 6 FLOPs a parameter and token, plus causal attention's.
+
+    The row gives no schedule. `compiled` stands for the fused kernels of a run of that size.
+    """
     flops = 2048 * 8192 * (6 * 403.75e9 + 6 * 126 * 16384 * 8192)
     pipeline = pk.Pipeline("pp", schedule="interleaved", stages_per_rank=4, microbatches=32)
     options = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32, "sequence": "tp"}
     mesh, model = pk.Mesh(pp=16, dp=64, tp=8), partial(llama, "Llama 3 405B")
-    name = f"Llama 3 405B, {mesh}, no recompute"
+    name, seconds = f"Llama 3 405B, {mesh}, no recompute, compiled", flops / 8192 / 430e12
     return Row(
-        name, model, mesh, (2048, 8192), "h100", flops / 8192 / 430e12, {**options, "pipeline": pipeline}
+        name, model, mesh, (2048, 8192), "h100", seconds, options | {"pipeline": pipeline}, compiled=True
     )
 
 

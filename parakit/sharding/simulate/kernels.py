@@ -37,8 +37,10 @@ def _on_cpu(kernel: Compute, hardware: Hardware) -> float:
         return moving + kernel.flops / hardware.peak_flops(kernel.dtype)
     # Only matrix products gain from a narrow dtype. Other kernels compute in float32.
     if kernel.kind == "elementwise":
-        is_widened = is_half and not kernel.is_data_parallel
-        return moving * constants.CPU_SLOW_KERNELS.get(kernel.operation, 1) * (2 if is_widened else 1)
+        if slowness := constants.CPU_SLOW_KERNELS.get(kernel.operation):
+            return moving * slowness * (2 if is_half else 1)
+        is_cached = kernel.bytes < constants.CPU_CACHED_BYTES and not kernel.is_data_parallel
+        return moving / (constants.CPU_CACHE_GAIN if is_cached else 1)
     keys = max(kernel.shapes[2][-2], 1)  # The values' forward, and the keys' backward.
     unmasked = min(1, (keys + constants.CPU_KEY_BLOCK) / (2 * keys)) if kernel.is_causal else 1
     peak = hardware.peak_flops("float32" if is_half else kernel.dtype) * constants.CPU_ATTENTION_SHARE

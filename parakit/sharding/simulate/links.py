@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from parakit.geometry.mesh import Mesh
-from parakit.sharding.simulate.constants import KERNEL_SECONDS, LINK_SHARE
+from parakit.sharding.simulate.constants import CPU_STAGING_PASSES, KERNEL_SECONDS, LINK_SHARE
 from parakit.sharding.simulate.hardware import Hardware
 
 
@@ -33,6 +33,8 @@ def collective_seconds(
     around = size * (ranks - 1) / ranks / rate
     ring = (ranks - hosts) * near + (hosts - 1) * far
     tree = (beside - 1) * near + math.log2(hosts) * far
+    if not is_gpu and operation in ("all_gather", "reduce_scatter"):
+        start += size * CPU_STAGING_PASSES / hardware.memory_bandwidth
     if operation == "broadcast":
         return start + tree + size / rate
     if operation == "all_reduce" or (operation == "reduce_scatter" and not is_gpu):  # As gloo does it.

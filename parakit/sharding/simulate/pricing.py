@@ -17,6 +17,7 @@ from parakit.sharding.simulate.trace import Allocation, Collective, Compute, Eve
 
 # FSDP's copies run outside the compiled graph.
 _NEVER_FUSED = ("_chunk_cat", "split_with_sizes_copy", "all_gather_copy_in")
+_OF_STATE = ("parameters", "gradients")
 
 
 class Issue(NamedTuple):
@@ -65,6 +66,8 @@ def price(events: tuple[Event, ...], mesh: Mesh, hardware: Hardware, *, fuse: bo
         elif isinstance(event, Collective):
             axes = tuple(axis for axis in event.axes if mesh.axis_size(axis) > 1)
             seconds = collective_seconds(event.operation, event.bytes, mesh, axes, hardware)
+            calls = constants.HOOK_CALLS if event.purpose in _OF_STATE else constants.COLLECTIVE_CALLS
+            host += hardware.launch_seconds * calls
             if event.operation in ("send", "recv") or (is_gpu and event.is_on_host) or not axes:
                 sent += seconds if event.operation == "send" else 0
                 steps.append(None)

@@ -32,9 +32,9 @@ class Interceptor(TorchDispatchMode):
     Subclasses and composite operations are first taken apart. DTensor's own shape inference passes unseen.
     """
 
-    def __init__(self, handle: Handler) -> None:
+    def __init__(self, handle: Handler, on_subclass: Callable[[], None]) -> None:
         super().__init__()
-        self._handle = handle
+        self._handle, self._on_subclass = handle, on_subclass
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -44,6 +44,7 @@ class Interceptor(TorchDispatchMode):
         if torch._C._get_dispatch_mode(_FAKE) is not None:
             return func(*args, **(kwargs or {}))
         if types and any(kind is not Tensor for kind in types):
+            self._on_subclass()
             return NotImplemented
         if not _has_no_kernel(func):
             return self._handle(func, args, kwargs or {})

@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from parakit.sharding.simulate import constants
 from parakit.sharding.simulate.trace import Compute
 from parakit.sharding.simulate.tracing.costs import cost_of, reads_only_shapes
 from parakit.sharding.simulate.tracing.journal import Buffer, Change, Journal
@@ -69,8 +70,11 @@ class Kernels:
                 return size(storage) if buffer is None else buffer.size
 
             stack.enter_context(patch.multiple(torch.UntypedStorage, resize_=resized, size=size_of))
-            stack.enter_context(fakes.Interceptor(self._run))
+            stack.enter_context(fakes.Interceptor(self._run, self._count_subclass))
             yield
+
+    def _count_subclass(self) -> None:
+        self.journal.calls += constants.SUBCLASS_CALLS
 
     def _only_if_known(self, name: str) -> Callable[..., Any]:
         """These two read memory without a kernel."""

@@ -156,14 +156,15 @@ class Bounds:
                 device = [
                     (one.products + one.elementwise * lasting + one.copies * is_alike) * share
                     + one.kernels * calls * kernel_overhead(hardware)
-                    for one in (part[side] for part in parts)
+                    for one in (part.passes[side] for part in parts)
                 ]
                 working[side] = np.maximum(working[side], counts @ device)
-                host = [part[side].calls * calls * hardware.launch_seconds for part in parts]
+                host = [part.passes[side].calls * calls * hardware.launch_seconds for part in parts]
                 launching[side] = np.maximum(launching[side], counts @ host)
-            for axes in {axes for part in parts for one in part[:2] for _, axes, _ in one.collectives}:
+            for axes in {axes for part in parts for one in part.passes for _, axes, _ in one.collectives}:
                 waits = [
-                    [self._waits(part[side], axes, choice, share) for part in parts] for side in range(2)
+                    [self._waits(part.passes[side], axes, choice, share) for part in parts]
+                    for side in range(2)
                 ]
                 lanes[axes] = np.maximum(lanes.get(axes, 0), np.array(waits) @ counts.T)
             late = [max(0, part.backward.linear - part.forward.linear) * share for part in parts]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from parakit.geometry.mesh import Mesh
 from parakit.sharding.plan.pipeline import SCHEDULES, Pipeline
 
@@ -24,7 +22,7 @@ class Choice(NamedTuple):
     cp: int = 1
     tp: int = 1
     sequence: bool = False
-    recompute: tuple[type[nn.Module], ...] = ()
+    recompute: tuple[Any, ...] = ()  # Classes of modules.
     microbatches: int = 1
     schedule: str = ""
     stages_per_rank: int = 1

@@ -58,6 +58,6 @@ def outline_of(resolved: Resolved) -> Outline:
     for position, sizes in enumerate(units):
         total = Size(*(sum(size[part] for size in sizes.values()) for part in range(2)))
         root = Size(*sizes.pop(resolved.model, (0, 0)))
-        shares = (counts[position] / (counts[None] or 1) for counts in (stored, trained))
-        holders.append(Holder(root, Counter(Size(*size) for size in sizes.values()), *shares, total=total))
+        held, training = (counts[position] / (counts[None] or 1) for counts in (stored, trained))
+        holders.append(Holder(root, Counter(Size(*size) for size in sizes.values()), held, training, total))
     return Outline(plan, resolved.rules.stages, tuple(holders), trained[None])

@@ -46,6 +46,10 @@ class Part(NamedTuple):
     backward: Pass
     summing: float
 
+    @property
+    def passes(self) -> tuple[Pass, Pass]:
+        return self.forward, self.backward
+
 
 @dataclass(frozen=True, eq=False)
 class Profile:

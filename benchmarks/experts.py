@@ -33,7 +33,7 @@ def mixtral(width: int) -> MixtralForCausalLM:
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
     options = {"num_local_experts": EXPERTS, "experts_implementation": "grouped_mm", "use_cache": False}
-    return MixtralForCausalLM(MixtralConfig(VOCABULARY, **sizes, **heads, **options))
+    return MixtralForCausalLM(MixtralConfig(vocab_size=VOCABULARY, **sizes, **heads, **options))
 
 
 class Expert(nn.Module):

@@ -37,7 +37,7 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # Errors name the file, which cloudpickle would drop.
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(value):
             raise TypeError("a lazy module has no shapes until its first call")
         if not isinstance(value, Tensor):
             return super().reducer_override(value)

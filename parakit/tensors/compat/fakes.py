@@ -145,7 +145,7 @@ def collective_arguments(named: Mapping[str, Any]) -> CollectiveArguments:
     if isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
     if isinstance(reduction, torch.ScriptObject):
-        reduction = "sum" if reduction.op() == int(dist.ReduceOp.SUM) else "other"  # type: ignore[attr-defined]
+        reduction = "sum" if reduction.op() == int(dist.ReduceOp.SUM) else "other"  # type: ignore[attr-defined, call-overload]
     group = group_named(group) if isinstance(group, str) else group
     outputs = next((named[name] for name in named if name.startswith("out") and "split" not in name), None)
     return CollectiveArguments(

@@ -16,8 +16,12 @@ _WIDEST_FLASH_HEAD = 256
 
 @contextmanager
 def gpu_kernels() -> Iterator[None]:
-    kernels = {"scaled_dot_product_attention": _attention, "dropout": _dropout, "rms_norm": _rms_norm}
-    with fakes.replaced_composites(kernels), fakes.foreach_by_default():
+    with (
+        fakes.replaced_composites(
+            {"scaled_dot_product_attention": _attention, "dropout": _dropout, "rms_norm": _rms_norm}
+        ),
+        fakes.foreach_by_default(),
+    ):
         yield
 
 

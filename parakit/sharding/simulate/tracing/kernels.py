@@ -234,7 +234,7 @@ class Kernels:
             buffer = self.journal.buffer_of(args[0][index])
             return "" if buffer is None else buffer.owner.block
 
-        results = []
+        results: list[Tensor] = []
         for _, run in itertools.groupby(range(len(args[0])), block_at):
             indices = list(run)
             part = [[arg[i] for i in indices] if isinstance(arg, list) else arg for arg in args]

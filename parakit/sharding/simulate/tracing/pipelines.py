@@ -135,7 +135,7 @@ class _Pipeline:
     def _moved(self, traced: list[Span], *positions: int) -> list[Span]:
         """The spans of the first position, as those of the second."""
         stages = dict(zip(*map(self._stages_at, positions), strict=True))
-        names = {}
+        names: dict[str, str] = {}
         for first, second in stages.items():
             pairs = list(zip(self._stages[first].blocks, self._stages[second].blocks, strict=True))
             names |= dict(pairs) | {new: old for old, new in pairs}

@@ -86,7 +86,7 @@ def frozen(entries: Iterable[Entry]) -> Iterator[Span]:
                 events.append(Wait(len(numbers) - 1 - numbers[event.issued]))
             previous = event
         if events:
-            yield Span(*place, tuple(events))
+            yield Span(place.phase, place.microbatch, place.stage, place.block, tuple(events))
 
 
 def _with_skipped_blocks(spans: Iterator[Span], run_of: Mapping[str, Run]) -> Iterator[Span]:

@@ -123,13 +123,14 @@ def test_a_clicked_point_shows_its_memory_timeline_layouts_and_code(explore, fou
 def test_everything_can_be_reached_by_keyboard(explore, found):
     root = explore(found)
     press, tab_to = root.page.keyboard.press, []
-    for _ in range(6):
+    for _ in range(7):
         press("Tab")
         tab_to.append(root.page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.role"))
     assert tab_to == [
         "Search plans",
         "Which plans",
         "option",
+        None,  # The button that shows more plans.
         "Memory against speed",
         "tab",
         "Memory over one step",
@@ -155,6 +156,8 @@ def test_everything_can_be_reached_by_keyboard(explore, found):
     press("Home")
     root.get_by_role("tab", name="Memory").press("ArrowRight")
     lanes = root.get_by_role("group", name="One step")
+    lanes.press("ArrowRight")
+    expect(root.locator(".pk-timeline .pk-readout")).to_contain_text("from 0")
     lanes.press("ArrowRight")
     expect(root.locator(".pk-timeline .pk-readout")).to_contain_text("forward")
     whole = lanes.locator(".pk-tick").all_text_contents()

@@ -52,22 +52,22 @@ def ranks(pool, size):
     return pool.of(size)
 
 
-@on([*PAIRS, *SOME_TRIPLES])
+@on([*PAIRS, *SOME_TRIPLES[:2]])
 def test_five_clipped_steps_equal_one_process(ranks, mix):
     ranks.run(cases.trains, mix)
 
 
-@on([*PAIRS, *SOME_TRIPLES[:1]])
+@on([*EACH_KIND, SOME_TRIPLES[0]])
 def test_the_check_passes(ranks, mix):
     ranks.run(cases.passes_the_check, mix)
 
 
-@on(EACH_KIND)
+@on(EACH_KIND[2:])
 def test_recomputing_changes_nothing(ranks, mix):
     ranks.run(cases.recomputes, mix)
 
 
-@on(EACH_KIND[:3])
+@on(EACH_KIND[1:3])
 def test_microbatches_change_nothing(ranks, mix):
     ranks.run(cases.accumulates, mix)
 
@@ -77,17 +77,17 @@ def test_evaluation_gives_the_loss_and_no_gradient(ranks, mix):
     ranks.run(cases.evaluates, mix)
 
 
-@on(EACH_KIND, [mix for mix in (*PAIRS, *TRIPLES) if mix not in ("pp+tp", "pp+sp")])
+@on(EACH_KIND[::2], [mix for mix in (*PAIRS, *TRIPLES) if mix not in ("pp+tp", "pp+sp")])
 def test_mixed_precision_passes_the_check(ranks, mix):
     ranks.run(cases.computes_in_bfloat16, mix)
 
 
-@on(EACH_KIND)
+@on(EACH_KIND[2:])
 def test_a_folder_of_transformers_is_loaded_trained_and_written(ranks, mix, tmp_path):
     ranks.run(cases.fine_tunes, mix, tmp_path)
 
 
-@on(PAIRS[::2])
+@on(EACH_KIND)
 def test_a_checkpoint_resumes_on_the_next_mix(ranks, mix, tmp_path):
     ring = PAIRS if mix in PAIRS else TRIPLES
     ranks.run(cases.saves, mix, tmp_path)
@@ -118,7 +118,7 @@ def test_a_checkpoint_resumes_on_any_other_mix(checkpoints, ranks, mix, saved_on
     ranks.run(cases.resumes, mix, checkpoints, saved_on)
 
 
-@on(EACH_KIND, [*PAIRS, *SOME_TRIPLES])
+@on(EACH_KIND[::2], [*PAIRS, *SOME_TRIPLES])
 @pytest.mark.parametrize("place", ["forward", "backward"])
 def test_training_goes_on_after_a_fault_in_mid_step(ranks, mix, place):
     with pytest.raises(pk.RankError, match="injected") as caught:

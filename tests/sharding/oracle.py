@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections import Counter
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -212,6 +213,12 @@ def failures_of(world_size, cases, timeout=240):
 
     by_rank = run_ranks(world_size, run, timeout=timeout)
     return {name: next(filter(None, (failures[name] for failures in by_rank)), "") for name in cases}
+
+
+def partly_swept(cases, is_swept):
+    """Parameters for a test of each case, and a function that gives the cases to launch with one of them."""
+    parameters = [pytest.param(name, marks=[pytest.mark.sweep] * is_swept(name)) for name in cases]
+    return parameters, lambda name: tuple(other for other in cases if is_swept(other) == is_swept(name))
 
 
 def each(cases):

@@ -1,7 +1,7 @@
 """Experts in a user's own model, beside one process in float64."""
 
 import warnings
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ import parakit as pk
 from parakit import Expertwise, Mesh, ShardingPlan
 from tests.sharding.mixtures import WIDTH, Layer, Mixture, Network, Run, Stacked, rows, seeded
 from tests.sharding.models import MLP
-from tests.sharding.oracle import assert_near, failures_of, in_order, local
+from tests.sharding.oracle import assert_near, failures_of, in_order, local, partly_swept
 
 KINDS = ("stacked", "skipping")
 SPREAD = {"*.experts": Expertwise("ep")}
@@ -264,12 +264,22 @@ CASES = {
 }
 
 
+USUAL_FOR_LISTS = ("five_steps", "a_rank", "auxiliary_loss,", "counts,", "half_with", "resumes")
+NAMES, launched_with = partly_swept(
+    [*CASES, *for_both(resumes=resumes)],
+    lambda name: (
+        name.startswith(("sum", "bfloat16_with", "microbatches_with", "recomputed_mix", "counts_with"))
+        or (name.endswith(", skipping") and not name.startswith(USUAL_FOR_LISTS))
+    ),
+)
+
+
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     cases = CASES | for_both(resumes=partial(resumes, folder=tmp_path_factory.mktemp("experts")))
-    return failures_of(4, {name: partial(quietly, case) for name, case in cases.items()})
+    return cache(lambda names: failures_of(4, {name: partial(quietly, cases[name]) for name in names}))
 
 
-@pytest.mark.parametrize("case", [*CASES, *for_both(resumes=resumes)])
+@pytest.mark.parametrize("case", NAMES)
 def test_on_four_ranks(failures, case):
-    assert not failures[case], failures[case]
+    assert not failures(launched_with(case))[case], failures(launched_with(case))[case]

@@ -1,12 +1,12 @@
 """Pipelines equal one process."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 
 import parakit as pk
 from tests.sharding import staged
-from tests.sharding.oracle import failures_of
+from tests.sharding.oracle import failures_of, partly_swept
 from tests.sharding.staged import TENSOR_PARALLEL, Block, Language, text, train
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v")
@@ -59,11 +59,15 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def failures():
-    return failures_of(4, CASES, timeout=600)
+NAMES, launched_with = partly_swept(CASES, lambda name: ", interleaved" in name or name in SCHEDULES[::2])
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_equals_one_process(failures, name):
-    assert not failures[name], failures[name]
+@cache
+def failures(names):
+    return failures_of(4, {name: CASES[name] for name in names}, timeout=280)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_equals_one_process(name):
+    assert not failures(launched_with(name))[name], failures(launched_with(name))[name]

@@ -469,6 +469,13 @@ def failures():
     return lambda size: found.get(size) or found.setdefault(size, failures_of(size, CASES[size]))
 
 
-@pytest.mark.parametrize(("size", "name"), [(size, name) for size in CASES for name in CASES[size]])
+@pytest.mark.parametrize(
+    ("size", "name"),
+    [
+        pytest.param(size, name, marks=[pytest.mark.sweep] * (size == 4))
+        for size in CASES
+        for name in CASES[size]
+    ],
+)
 def test_sequences(failures, size, name):
     assert not failures(size)[name], failures(size)[name]

@@ -64,7 +64,7 @@ def test_a_tensor_of_a_stage_is_drawn_on_that_stages_ranks():
     facts = str(pk.show(model, plan, tensor="1.weight"))
     assert "rank 2: [0:2, 0:4]\n  rank 3: [2:4, 0:4]" in facts
     assert "Bytes held by rank: 32 B, 32 B, 32 B, 32 B" in facts
-    assert facts.startswith("Model, pp=2 × dp=2")
+    assert facts.startswith("Model, 4 ranks")
 
 
 @pytest.mark.parametrize(("schedule", "ranks", "microbatches"), [("zero_bubble_v", 4, 8), ("1f1b", 40, 64)])

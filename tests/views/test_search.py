@@ -90,7 +90,7 @@ def test_a_plan_that_is_dry_run_after_the_search_shows_its_true_figures(found):
 
 
 def test_an_axis_has_one_colour_in_the_parts_of_a_step_and_in_its_timeline(found):
-    run = pipelined(found).run
+    run = next(each for each in found.candidates if each.plan and {"pp", "dp"} <= {*each.mesh.axes}).run
     parts = {name: colour for name, _, colour in parts_of(run.timing)}
     kinds = dict(timeline_of(run.timing, name_positions(run)).kinds)
     assert parts.keys() & kinds.keys()

@@ -27,7 +27,7 @@ def failures(build, layers, codes):
 @pytest.mark.parametrize(
     ("build", "layers", "ranks", "options"),
     [
-        pytest.param(cases.llama, 2, 4, _SPLIT, id="split sequences"),
+        pytest.param(cases.llama, 2, 4, _SPLIT, id="split sequences", marks=pytest.mark.sweep),
         pytest.param(cases.mixtral, 2, 4, _STAGES, id="experts in stages"),
         pytest.param(cases.llama, 4, 4, {"microbatches": 2}, id="llama", marks=pytest.mark.sweep),
         pytest.param(cases.mixtral, 2, 4, {"microbatches": 2}, id="mixtral", marks=pytest.mark.sweep),

@@ -277,7 +277,7 @@ NAMES, launched_with = partly_swept(
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     cases = CASES | for_both(resumes=partial(resumes, folder=tmp_path_factory.mktemp("experts")))
-    return cache(lambda names: failures_of(4, {name: partial(quietly, cases[name]) for name in names}))
+    return cache(lambda names: failures_of(4, {name: partial(quietly, cases[name]) for name in names}, 280))
 
 
 @pytest.mark.parametrize("case", NAMES)

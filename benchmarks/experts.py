@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import MixtralConfig, MixtralForCausalLM
 
 import parakit as pk
-from benchmarks.side_by_side import print_head, print_row, time_in_turns
+from benchmarks.side_by_side import parse_cases, print_head, print_row, time_in_turns
 from tests.ranks import run_ranks
 
 MESHES = {"stacked": {"ep": 2}, "2d": {"dp": 2, "ep": 2}, "listed": {"ep": 2}}
@@ -172,14 +172,9 @@ def report_bytes(width: int) -> None:
 
 
 def main() -> None:
-    known = [*MESHES, "bytes"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=known, metavar="case", help=", ".join(known))
-    parser.add_argument("--steps", type=int, default=10, help="timed steps of each way")
     parser.add_argument("--width", type=int, default=512, help="the model's hidden size")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(known):
-        parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    arguments = parse_cases(parser, [*MESHES, "bytes"])
     if meshes := [case for case in arguments.cases if case in MESHES]:
         report_steps(meshes, arguments.steps, arguments.width)
     if "bytes" in arguments.cases:

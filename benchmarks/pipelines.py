@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import parakit as pk
-from benchmarks.side_by_side import Step, print_head, print_row, time_in_turns
+from benchmarks.side_by_side import Step, parse_cases, print_head, print_row, time_in_turns
 from benchmarks.training import VOCABULARY, Block, Decoder
 from tests.ranks import run_ranks
 
@@ -93,16 +93,12 @@ def by_plan(case: str) -> Step:
 
 
 def time_steps(case: str, steps: int) -> list[list[float]]:
-    return time_in_turns([by_hand(case), by_plan(case)], steps)
+    return time_in_turns([by_hand(case), by_plan(case)], steps, averaged=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="case", help=", ".join(CASES))
-    parser.add_argument("--steps", type=int, default=10, help="timed steps of each way")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(CASES)}")
+    arguments = parse_cases(parser, list(CASES))
     print_head(f"A decoder step in {MICROBATCHES} microbatches")
     for case in arguments.cases:
         mesh = pk.Mesh(CASES[case][0])

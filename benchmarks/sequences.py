@@ -29,7 +29,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import parakit as pk
-from benchmarks.side_by_side import print_head, print_row, time_in_turns
+from benchmarks.side_by_side import parse_cases, print_head, print_row, time_in_turns
 from benchmarks.training import COLUMNS, ROWS, STYLES, VOCABULARY, Block, Decoder
 from tests.ranks import run_ranks
 
@@ -131,7 +131,7 @@ def trainer(
 
 
 def time_steps(axes: dict[str, int], steps: int, length: int) -> list[list[float]]:
-    return time_in_turns([trainer(apply, axes, length) for apply in (by_hand, by_plan)], steps)
+    return time_in_turns([trainer(apply, axes, length) for apply in (by_hand, by_plan)], steps, averaged=True)
 
 
 def report_steps(cases: list[str], steps: int, length: int) -> None:
@@ -169,14 +169,9 @@ def report_memory(length: int) -> None:
 
 
 def main() -> None:
-    known = [*MESHES, "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=known, metavar="case", help=", ".join(known))
-    parser.add_argument("--steps", type=int, default=10, help="timed steps of each way")
     parser.add_argument("--length", type=int, default=2048, help="tokens in the sequence, a multiple of 4")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(known):
-        parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    arguments = parse_cases(parser, [*MESHES, "memory"])
     if arguments.length < 4 or arguments.length % 4:
         parser.error("the sharding by hand needs a length that is a multiple of 4")
     if meshes := [case for case in arguments.cases if case in MESHES]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import gc
 import itertools
-import statistics
 import time
 from collections.abc import Callable
 
@@ -22,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import parakit as pk
+from benchmarks.side_by_side import parse_cases, print_head, print_row, time_in_turns
 from tests.ranks import run_ranks
 
 MESHES = {"fsdp": {"dp": 2}, "tp": {"tp": 2}, "2d": {"dp": 2, "tp": 2}}
@@ -108,33 +108,15 @@ def trainer(
 
 
 def time_steps(axes: dict[str, int], steps: int, compiled: bool) -> list[list[float]]:
-    """Seconds a step, by hand and by plan. The two take turns, and take turns at going first."""
-    trainers = [trainer(by_hand, axes, compiled), trainer(by_plan, axes, compiled)]
-    seconds: list[list[float]] = [[], []]
-    for step in range(2 + steps):
-        losses = []
-        for index in (0, 1) if step % 2 else (1, 0):
-            dist.barrier()
-            start = time.perf_counter()
-            losses.append(trainers[index]())
-            dist.barrier()
-            seconds[index].append(time.perf_counter() - start)
-        if abs(losses[0] - losses[1]) > 1e-3:
-            raise RuntimeError(f"The two ways train differently: their losses are {losses}.")
-    return [times[2:] for times in seconds]
+    return time_in_turns([trainer(apply, axes, compiled) for apply in (by_hand, by_plan)], steps)
 
 
 def report_steps(cases: list[str], modes: list[str], steps: int) -> None:
-    print("| A decoder step | By hand | parakit | Ratio | Target | |\n|---|---|---|---|---|---|")
+    print_head("A decoder step")
     for mode, case in itertools.product(modes, cases):
         mesh = pk.Mesh(MESHES[case])
         hand, ours = run_ranks(mesh.size, time_steps, mesh.axes, steps, mode == "compiled", timeout=900)[0]
-        ratio = statistics.median(mine / theirs for theirs, mine in zip(hand, ours, strict=True))
-        print(
-            f"| {mesh}, {mode} | {statistics.median(hand):.3f} s | {statistics.median(ours):.3f} s | "
-            f"{ratio:.3f}× | ≤ {TARGET}× | {'met' if ratio <= TARGET else 'missed'} |",
-            flush=True,
-        )
+        print_row(f"{mesh}, {mode}", hand, ours, TARGET)
 
 
 def time_first_steps() -> list[float]:
@@ -178,14 +160,9 @@ def report_dry_run() -> None:
 
 
 def main() -> None:
-    known = [*MESHES, "depth", "dry-run"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=known, metavar="case", help=", ".join(known))
-    parser.add_argument("--steps", type=int, default=10, help="timed steps of each way")
     parser.add_argument("--only", choices=MODES, help="one way to run the blocks")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(known):
-        parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    arguments = parse_cases(parser, [*MESHES, "depth", "dry-run"])
     if meshes := [case for case in arguments.cases if case in MESHES]:
         report_steps(meshes, [arguments.only] if arguments.only else MODES, arguments.steps)
     if "depth" in arguments.cases:

@@ -145,29 +145,30 @@ class Program(nn.Module):
         return y, [whole(value) for value in values[3:]]
 
 
+def compare(plain, model, seed, shape):
+    """Requires the same values and gradients of one program. Returns whether the sharded one gathered."""
+    results, specs = [], pk.specs_of(model)
+    for each in (plain, model):
+        each.zero_grad()
+        torch.manual_seed(seed)
+        x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        with recorded_gathers() as gathers:
+            y, values = each(x, seed)
+            sum((value * noise(random.Random(0), *value.shape)).sum() for value in (y, *values)).backward()
+        results.append((y, values, x.grad))
+    assert_close(*results, rtol=1e-8, atol=1e-8, msg=lambda text: f"Seed {seed}: {text}")
+    for (name, param), expected in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert_piece(param.grad, expected.grad, specs[name], 1e-8, f"Seed {seed}: {name}")
+    return bool(gathers)
+
+
 def programs(width, size):
     torch.manual_seed(width)
     plain = Program(width).double()
     styles = {"first": pk.Colwise("tp"), "second": pk.Colwise("tp"), "down": pk.Rowwise("tp")}
     model = pk.shard(copy.deepcopy(plain), pk.ShardingPlan(pk.Mesh(tp=size), styles))
-    specs, gathered = pk.specs_of(model), 0
     seeds = range(1000 * width, 1000 * width + -(-COUNT // len(WIDTHS)))
-    for seed in seeds:
-        results = []
-        for each in (plain, model):
-            each.zero_grad()
-            torch.manual_seed(seed)
-            x = torch.randn(1 + seed % 2, 2 + seed % 3, 3, dtype=torch.float64, requires_grad=True)
-            with recorded_gathers() as gathers:
-                y, values = each(x, seed)
-                sum(
-                    (value * noise(random.Random(0), *value.shape)).sum() for value in (y, *values)
-                ).backward()
-            results.append((y, values, x.grad))
-        gathered += bool(gathers)
-        assert_close(*results, rtol=1e-8, atol=1e-8, msg=lambda text, seed=seed: f"Seed {seed}: {text}")
-        for (name, param), expected in zip(model.named_parameters(), plain.parameters(), strict=True):
-            assert_piece(param.grad, expected.grad, specs[name], 1e-8, f"Seed {seed}: {name}")
+    gathered = sum(compare(plain, model, seed, (1 + seed % 2, 2 + seed % 3, 3)) for seed in seeds)
     # Where a rank holds nothing, most rules decline.
     assert gathered < len(seeds) or width < size, "every program gathered, so the rules were hardly tried"
 

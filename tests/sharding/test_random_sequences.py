@@ -13,13 +13,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 
 import parakit as pk
 from parakit.sharding.parallel.activations.edges import whole
-from parakit.sharding.parallel.activations.gathers import recorded_gathers
-from tests.sharding.oracle import assert_piece, failures_of
-from tests.sharding.test_random_programs import OPERATIONS, alike, dim_of, noise
+from tests.sharding.oracle import failures_of
+from tests.sharding.test_random_programs import OPERATIONS, alike, compare, dim_of, noise
 
 pytestmark = pytest.mark.slow
 STYLES = {"first": pk.Colwise("tp"), "second": pk.Colwise("tp"), "down": pk.Rowwise("tp")}
@@ -106,21 +104,8 @@ def programs(plan, seeds):
         torch.manual_seed(width)
         plain = Program(width).double()
         model = pk.shard(copy.deepcopy(plain), plan)
-        specs = pk.specs_of(model)
         for seed in seeds[width % 2 :: 2]:
-            results = []
-            for each in (plain, model):
-                each.zero_grad()
-                torch.manual_seed(seed)
-                x = torch.randn(1 + seed % 3, 3 + seed % 7, 3, dtype=torch.float64, requires_grad=True)
-                with recorded_gathers() as gathers:
-                    y, values = each(x, seed)
-                    sum((v * noise(random.Random(0), *v.shape)).sum() for v in (y, *values)).backward()
-                results.append((y, values, x.grad))
-            gathered += bool(gathers)
-            assert_close(*results, rtol=1e-8, atol=1e-8, msg=lambda text, seed=seed: f"Seed {seed}: {text}")
-            for (name, param), expected in zip(model.named_parameters(), plain.parameters(), strict=True):
-                assert_piece(param.grad, expected.grad, specs[name], 1e-8, f"Seed {seed}: {name}")
+            gathered += compare(plain, model, seed, (1 + seed % 3, 3 + seed % 7, 3))
     return gathered
 
 

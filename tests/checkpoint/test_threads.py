@@ -30,7 +30,7 @@ def cores(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread), start(thread)))
 
     def use(count):
-        monkeypatch.setattr(workers, "_cores", lambda: set(range(count)))
+        monkeypatch.setattr(workers, "usable_cores", lambda: set(range(count)))
         started.clear()
         return started
 

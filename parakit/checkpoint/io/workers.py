@@ -11,6 +11,8 @@ from pathlib import Path
 
 from xxhash import xxh32_intdigest
 
+from parakit.tensors.cores import usable_cores
+
 MOST_THREADS = 8
 """More than these wait for memory, or for each other's turn in the interpreter."""
 _WORTH_A_THREAD = 128 << 10  # On smaller pieces most of the time is Python's, where threads only take turns.
@@ -22,21 +24,17 @@ def host_id() -> int:
 
 def cores_id() -> int:
     """Equal for the processes of a host that may run on the same cores."""
-    return xxh32_intdigest(repr(sorted(_cores())).encode())
+    return xxh32_intdigest(repr(sorted(usable_cores())).encode())
 
 
 def thread_count(sharers: int = 1) -> int:
     """The threads for a process that shares its cores with `sharers` - 1 others."""
-    return max(1, min(MOST_THREADS, int(min(len(_cores()), _quota()) / sharers)))
+    return max(1, min(MOST_THREADS, int(min(len(usable_cores()), _quota()) / sharers)))
 
 
 def threads_for(nbytes: int, count: int, threads: int) -> int:
     """The threads worth using for bytes that come in `count` pieces."""
     return threads if nbytes >= count * _WORTH_A_THREAD else 1
-
-
-def _cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 @cache

@@ -25,13 +25,14 @@ def stage_view(resolved: Resolved, rank: int) -> Resolved:
     assert plan.pipeline is not None
     axis = plan.pipeline.axis
     position = plan.mesh.coordinate(rank)[axis]
+    segments = stages_by_module(resolved)
     held = {
         inner
-        for module, stages in stages_by_module(resolved).items()
+        for module, stages in segments.items()
         if any(resolved.rules.stages[stage].position == position for stage in stages)
         for inner in module.modules()
     }
-    frame = frame_of(model, set(stages_by_module(resolved)))
+    frame = frame_of(model, set(segments))
 
     @cache
     def index_in(mesh: Mesh) -> int | None:

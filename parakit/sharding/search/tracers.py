@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
@@ -15,6 +14,7 @@ from parakit.sharding.search.probes import batch_for_probes
 from parakit.sharding.search.study import Study
 from parakit.sharding.simulate.simulator import Simulator
 from parakit.sharding.simulate.trace import Trace
+from parakit.tensors.cores import usable_cores
 
 _PATIENCE = 3.0  # Seconds. A shorter search would gain less than a second process takes to start.
 
@@ -31,7 +31,7 @@ class Tracers:
 
     def __init__(self, study: Study) -> None:
         self._study, self._start = study, time.monotonic()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = len(usable_cores())
         plans = Simulator(study.model, study.batch, study.loss_fn, study.optimizer)
         self._for_plans = self._for_probes = [plans, copy.copy(plans)][:cores]
         if (batch := batch_for_probes(study.batch)) is not study.batch:
